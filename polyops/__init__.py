@@ -1,0 +1,43 @@
+"""Deep learning's memory-bound operators, with their gradients, on CPUs and NVIDIA GPUs."""
+
+from polyops import backends, layers, ops
+from polyops.arrays.host_memory import release_memory
+from polyops.errors import (
+    AllocationError,
+    ArgumentError,
+    ArgumentTypeError,
+    AxisError,
+    BackendError,
+    FallbackWarning,
+    PolyopsError,
+    StateError,
+)
+from polyops.explaining import explain
+from polyops.masks import DropoutMask
+from polyops.plugins import register_device, register_kernel
+from polyops.registry import devices, kernels
+from polyops.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "AllocationError",
+    "ArgumentError",
+    "ArgumentTypeError",
+    "AxisError",
+    "BackendError",
+    "DropoutMask",
+    "FallbackWarning",
+    "PolyopsError",
+    "StateError",
+    "devices",
+    "explain",
+    "get_num_threads",
+    "kernels",
+    "layers",
+    "ops",
+    "register_device",
+    "register_kernel",
+    "release_memory",
+    "set_num_threads",
+]
+
+backends.register_builtins()

@@ -1,0 +1,81 @@
+"""CuPy arrays. CuPy also holds the GPU's copy of an input that lives on the host."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from polyops import dtypes
+from polyops.arrays.library import Library
+from polyops.errors import StateError
+from polyops.problem import ArrayInfo
+from polyops.shapes import Shape
+
+_current_device = cupy.cuda.runtime.getDevice
+
+
+def _ordinal(device: str) -> int:
+    _, _, number = device.partition(":")
+    return int(number) if number else _current_device()
+
+
+class CupyArrays(Library):
+    name = "CuPy"
+    signature = operator.attrgetter("shape", "strides", "dtype", "data.device_id")
+    address = operator.attrgetter("data.ptr")
+
+    def info(self, array: Any) -> ArrayInfo:
+        return ArrayInfo(array.shape, array.strides, dtypes.from_any(array.dtype))
+
+    def device(self, array: Any) -> str:
+        return f"cuda:{array.device.id}"
+
+    def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
+        ordinal, dtype = _ordinal(device), dtypes.to_numpy(dtype)
+
+        def allocate() -> Any:
+            if _current_device() == ordinal:
+                return cupy.ndarray(shape, dtype)
+            with cupy.cuda.Device(ordinal):
+                return cupy.ndarray(shape, dtype)
+
+        return allocate
+
+    def stream_getter(self, device: str) -> Callable[[], int]:
+        ordinal, current_stream = _ordinal(device), cupy.cuda.get_current_stream
+        return lambda: current_stream(ordinal).ptr
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return array.get()
+
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        # A broadcast axis travels once.
+        compact = array[tuple(slice(None, None if stride else 1) for stride in array.strides)]
+        with cupy.cuda.Device(_ordinal(device)):
+            uploaded = cupy.asarray(np.asarray(compact, order="C"))
+        return uploaded if uploaded.size == math.prod(array.shape) else cupy.broadcast_to(uploaded, array.shape)
+
+    def from_dlpack(self, array: Any) -> Any:
+        return cupy.from_dlpack(array)
+
+    def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
+        return cupy.broadcast_to(array, shape).transpose(order)
+
+    def assign(self, destination: Any, source: Any) -> None:
+        with destination.device:
+            destination[...] = source
+
+    def is_capturing(self, array: Any) -> bool:
+        stream = cupy.cuda.get_current_stream(array.device.id)
+        return bool(stream.ptr) and stream.is_capturing()
+
+    def fresh_seed(self, array: Any) -> Any:
+        if self.is_capturing(array):
+            raise StateError("seed=None would freeze one pattern into the CUDA graph: pass a 0-d CuPy array as seed")
+        return super().fresh_seed(array)
+
+
+LIBRARY = CupyArrays()

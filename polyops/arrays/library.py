@@ -1,0 +1,81 @@
+"""What dispatch needs from an array library."""
+
+import secrets
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from polyops.problem import ArrayInfo
+from polyops.shapes import Shape
+
+if TYPE_CHECKING:
+    from polyops.request import Plan, Request
+
+
+class Library:
+    """Devices are named "cpu" or "cuda:0"."""
+
+    name: str
+    # All about an array that a plan depends on. These two run at every call, so they are plain callables.
+    signature: Callable[[Any], Hashable]
+    address: Callable[[Any], int]
+
+    def info(self, array: Any) -> ArrayInfo:
+        raise NotImplementedError
+
+    def device(self, array: Any) -> str:
+        return "cpu"
+
+    def is_direct(self, array: Any) -> bool:
+        """Whether a kernel can read the array from its address and strides. If not, it reads `direct()`."""
+        return True
+
+    def direct(self, array: Any) -> Any:
+        return array
+
+    def restore(self, result: Any, like: Any, inputs: list[Any]) -> Any:
+        """A result computed from `direct(like)` and other `inputs`, as the user should get it."""
+        return result
+
+    def take_over(self, request: "Request", arrays: tuple[Any, ...], out: Any) -> "Plan | None":
+        """The plan for a call that this library must record or schedule itself."""
+        return None
+
+    def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
+        """A function that makes an uninitialised C-order array."""
+        raise NotImplementedError
+
+    def stream_getter(self, device: str) -> Callable[[], int]:
+        """A function that gives the handle of the current CUDA stream."""
+        raise NotImplementedError
+
+    def to_host(self, array: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        raise NotImplementedError
+
+    def from_dlpack(self, array: Any) -> Any:
+        raise NotImplementedError
+
+    def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
+        """A view, broadcast to `shape` and then with its axes in `order`."""
+        raise NotImplementedError
+
+    def assign(self, destination: Any, source: Any) -> None:
+        destination[...] = source
+
+    def why_unwritable(self, array: Any) -> str | None:
+        return None
+
+    def mark_written(self, array: Any) -> None:
+        pass
+
+    def is_capturing(self, array: Any) -> bool:
+        """Whether work on this array now goes into a CUDA graph."""
+        return False
+
+    def fresh_seed(self, array: Any) -> Any:
+        """A seed for dropout: an int, or a 0-d array if it must be drawn on the device."""
+        return secrets.randbits(64)

@@ -1,0 +1,79 @@
+"""NumPy arrays, and whatever else NumPy takes as one."""
+
+import ctypes
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from polyops import dtypes
+from polyops.arrays import host_memory
+from polyops.arrays.library import Library
+from polyops.errors import ArgumentError, ArgumentTypeError
+from polyops.problem import ArrayInfo
+from polyops.shapes import Shape
+
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def _address(array: np.ndarray, _header: int = object.__basicsize__) -> int:
+    # What PyArray_DATA reads, and so part of NumPy's ABI. `array.ctypes.data` takes ten times as long.
+    return _pointer_at(id(array) + _header).value
+
+
+class NumpyArrays(Library):
+    name = "NumPy"
+    signature = operator.attrgetter("shape", "strides", "dtype")
+    address = staticmethod(_address)
+
+    def info(self, array: Any) -> ArrayInfo:
+        return ArrayInfo(array.shape, array.strides, dtypes.from_any(array.dtype))
+
+    def is_direct(self, array: Any) -> bool:
+        return array.dtype.isnative
+
+    def direct(self, array: Any) -> Any:
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+    def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
+        large = math.prod(shape) * dtype.itemsize >= host_memory.SMALLEST
+        return functools.partial(host_memory.empty if large else np.empty, shape, dtypes.to_numpy(dtype))
+
+    def to_host(self, array: Any) -> np.ndarray:
+        return np.asarray(array)
+
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        return array
+
+    def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
+        return (array if array.shape == shape else np.broadcast_to(array, shape)).transpose(order)
+
+    def why_unwritable(self, array: Any) -> str | None:
+        return None if array.flags.writeable else "it is read-only"
+
+
+class ArrayLikes(NumpyArrays):
+    """Lists, scalars, and objects with `__array__`."""
+
+    signature = type
+
+    def is_direct(self, array: Any) -> bool:
+        return False
+
+    def direct(self, array: Any) -> Any:
+        if isinstance(array, np.ma.MaskedArray):
+            raise ArgumentTypeError("a masked array is not accepted: pass its `.filled(...)`, or use where=")
+        try:
+            return super().direct(np.asarray(array))
+        except ValueError as error:
+            raise ArgumentError(f"a {type(array).__name__} could not be read as an array: {error}") from None
+
+    def why_unwritable(self, array: Any) -> str | None:
+        return f"it is a {type(array).__name__}, not a plain array"
+
+
+LIBRARY = NumpyArrays()
+ARRAY_LIKES = ArrayLikes()

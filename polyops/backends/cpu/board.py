@@ -1,0 +1,8 @@
+"""The board on which a caller posts a kernel for the worker threads: an int64 array, by cache line."""
+
+LINE = 8
+
+# Line 0, written by the caller. An odd generation means that the kernel is open to workers.
+GENERATION, KERNEL, WORDS, TASKS, GRAIN, THREADS, SHARED_SCRATCH = range(7)
+INSIDE = LINE  # workers that may be touching the posted kernel's memory
+CLAIMS = 2 * LINE  # then a line for each thread: how many of its tasks are taken

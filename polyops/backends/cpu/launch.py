@@ -1,0 +1,68 @@
+"""Prepares the CPU kernels for a problem."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from polyops import threads
+from polyops.arrays.library import Library
+from polyops.backends.cpu import loader, pool
+from polyops.backends.cpu.schedules import SCRATCH_BYTES, Pass, Plan, plan_for
+from polyops.backends.work import Work, work_for
+from polyops.problem import Problem
+from polyops.registry import Launch
+
+# Elements that repay one more thread, and that a thread claims at once. An exponential costs about four.
+_ELEMENTS_PER_THREAD = 1 << 15
+_ELEMENTS_PER_CLAIM = 1 << 15
+
+
+def _cost(work: Work) -> int:
+    return 4 if work.formula.weighs or work.formula.wants_runs else 1
+
+
+def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], None]:
+    kernel = loader.load(one.spec.schedule, "kernel", one.spec)
+    effort = one.elements * cost
+    helpers = min(thread_limit, one.tasks, effort // _ELEMENTS_PER_THREAD)
+    if helpers > 1:
+        claims = min(max(effort // _ELEMENTS_PER_CLAIM, helpers), 16 * helpers)
+        return pool.shared(kernel, one.tasks, -(-one.tasks // claims), helpers)
+    tasks, scratch = ctypes.c_int64(one.tasks), pool.scratch
+    return lambda words, shared: kernel(words, None, tasks, ctypes.c_void_p(shared) if shared else scratch.pointer)
+
+
+def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
+    pack = struct.Struct(plan.passes[0].binding.call_format).pack
+    runs = [(_runner(one, _cost(work), thread_limit), one.binding.fixed) for one in plan.passes]
+    if not plan.workspace_bytes:
+        ((run, fixed),) = runs
+        return lambda arrays, scalars: run(pack(*map(address, arrays), *scalars) + fixed, 0)
+    as_scratch = plan.passes[0].shares_scratch
+
+    def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
+        if as_scratch and plan.workspace_bytes <= SCRATCH_BYTES:
+            workspace = pool.scratch.pointer.value or 0
+        else:
+            _owner, workspace = pool.aligned_memory(plan.workspace_bytes)
+        arguments = pack(*map(address, arrays), *scalars, *(() if as_scratch else (workspace,)))
+        for run, fixed in runs:
+            run(arguments + fixed, workspace if as_scratch else 0)
+
+    return launch
+
+
+def prepare(problem: Problem, library: Library, device: str) -> Launch:
+    work = work_for(problem)
+    if work.row_count * max(work.length, 1) * _cost(work) < 2 * _ELEMENTS_PER_THREAD:
+        return _launch(work, plan_for(work, 1), 1, library.address)
+    by_limit: dict[int, Launch] = {}
+
+    def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
+        limit = threads.get_num_threads()
+        if limit not in by_limit:
+            by_limit[limit] = _launch(work, plan_for(work, limit), limit, library.address)
+        by_limit[limit](arrays, scalars)
+
+    return launch

@@ -1,0 +1,112 @@
+"""Loads, stores and arithmetic as LLVM vector instructions, which LLVM fits to the processor at hand."""
+
+import functools
+import os
+import platform
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+from polyops.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32
+from polyops.lanes import Value, constant, minimum, where
+from polyops.lanes.target import builder
+from polyops.lanes.value import llvm_type
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+
+
+@functools.cache
+def processor() -> tuple[str, str]:
+    """The name and features of the processor that numba compiles for."""
+    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    return name, os.environ.get("NUMBA_CPU_FEATURES", features) + os.environ.get("NUMBA_ENABLE_AVX", "")
+
+
+def _has_half_instructions() -> bool:
+    return not IS_X86 or ("+f16c" in processor()[1] and not processor()[1].endswith("0"))
+
+
+def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    module = builder().module
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+
+
+def pointer(address: Value, pointee: ir.Type) -> ir.Value:
+    return builder().inttoptr(address.llvm, pointee.as_pointer())
+
+
+def load(dtype: np.dtype, address: Value, lanes: int = 1) -> Value:
+    return Value(builder().load(pointer(address, llvm_type(dtype, lanes)), align=1), dtype, lanes)
+
+
+def load_unchanging(address: Value) -> Value:
+    """A word that nothing writes while the kernel runs, so that its load can leave any loop."""
+    word = load(INT64, address)
+    word.llvm.set_metadata("invariant.load", builder().module.add_metadata([]))
+    return word
+
+
+def store(address: Value, value: Value) -> None:
+    builder().store(value.llvm, pointer(address, value.llvm.type), align=1)
+
+
+def prefetch(address: Value, for_writing: bool = False) -> None:
+    """Never faults, wherever it points."""
+    settings = (constant(setting, INT32).llvm for setting in (for_writing, 3, 1))
+    call("llvm.prefetch.p0", ir.VoidType(), pointer(address, ir.IntType(8)), *settings)
+
+
+class CpuTarget:
+    def multiply(self, a: Value, b: Value) -> Value:
+        return a.like(builder().fmul(a.llvm, b.llvm))
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        # fmuladd, not fma: a processor without the instruction must not call a library.
+        suffix = f"v{a.lanes}" * (a.lanes > 1) + f"f{8 * a.dtype.itemsize}"
+        return a.like(call(f"llvm.fmuladd.{suffix}", a.llvm.type, a.llvm, b.llvm, c.llvm))
+
+    def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value:
+        larger = where(a > b, a, b)  # one instruction, which gives b if either is NaN
+        if not keep_nan:
+            return larger
+        bits = INT32 if a.dtype == FLOAT32 else INT64
+        return (larger.view(bits) | -a.is_nan().astype(bits)).view(a.dtype)
+
+    def hardware_exp2(self, power: Value) -> None:
+        return None
+
+
+def _half_type(lanes: int) -> Any:
+    return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
+
+
+def widen_half(bits: Value, dtype: np.dtype) -> Value:
+    wide = bits.astype(UINT32)
+    if dtype == BFLOAT16:
+        return (wide << 16).view(FLOAT32)
+    if _has_half_instructions():
+        half = builder().bitcast(bits.llvm, _half_type(bits.lanes))
+        return Value(builder().fpext(half, llvm_type(FLOAT32, bits.lanes)), FLOAT32, bits.lanes)
+    magnitude = (wide & 0x7FFF) << 13
+    finite = (magnitude.view(FLOAT32) * 2.0**112).view(UINT32)
+    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | ((wide & 0x8000) << 16)).view(FLOAT32)
+
+
+def round_to_half(value: Value, dtype: np.dtype) -> Value:
+    """The bits of the nearest 16-bit float, ties to even."""
+    value = value.astype(FLOAT32)
+    bits = value.view(UINT32)
+    if dtype == BFLOAT16:
+        return where(value.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(UINT16)
+    if _has_half_instructions():
+        half = builder().fptrunc(value.llvm, _half_type(value.lanes))
+        return Value(builder().bitcast(half, llvm_type(UINT16, value.lanes)), UINT16, value.lanes)
+    magnitude = bits & 0x7FFFFFFF
+    subnormal = (magnitude.view(FLOAT32) + 0.5).view(UINT32) - 0x3F000000
+    normal = minimum((magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00)
+    rounded = where(value.is_nan(), 0x7E00, where(magnitude < 113 << 23, subnormal, normal))
+    return (rounded | ((bits >> 16) & 0x8000)).astype(UINT16)

@@ -1,0 +1,91 @@
+"""The worker threads.
+
+numba's own layers do not serve a library: workqueue aborts when two Python threads enter it, GNU OpenMP
+kills a forked child, and a Python executor adds tens of microseconds to each call.
+"""
+
+import ctypes
+import os
+import queue
+import struct
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from polyops.backends.cpu import board, loader
+from polyops.backends.cpu.schedules import SCRATCH_BYTES
+
+_MOST_THREADS = 1024
+
+
+def aligned_memory(size: int) -> tuple[np.ndarray, int]:
+    """Memory that starts on a cache line: its owner, and its address."""
+    owner = np.empty(size + 64, np.uint8)
+    return owner, -(-owner.ctypes.data // 64) * 64
+
+
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.owner, address = aligned_memory(SCRATCH_BYTES)
+        self.pointer = ctypes.c_void_p(address)
+
+
+scratch = _Scratch()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.owner, address = aligned_memory(8 * (board.CLAIMS + _MOST_THREADS * board.LINE))
+        self.owner[:] = 0
+        self.board = ctypes.c_void_p(address)
+        self.in_use = threading.Lock()
+        self.doorbells: list[queue.SimpleQueue[None]] = []  # worker i + 1 sleeps on the i-th
+        self.asleep: set[int] = set()
+
+    def wake(self, threads: int) -> None:
+        while len(self.doorbells) < threads - 1:
+            self.doorbells.append(queue.SimpleQueue())
+            arguments = (len(self.doorbells), loader.load("sharing", "follow"))
+            threading.Thread(target=self._work, args=arguments, name="polyops", daemon=True).start()
+        for thread in [thread for thread in self.asleep.copy() if thread < threads]:
+            self.asleep.discard(thread)
+            self.doorbells[thread - 1].put(None)
+
+    def _work(self, thread: int, follow: Callable[..., None]) -> None:
+        while True:
+            follow(self.board, ctypes.c_int64(thread), scratch.pointer, None)
+            self.asleep.add(thread)
+            self.doorbells[thread - 1].get()
+
+
+_pool = _Pool()
+
+
+def _start_afresh() -> None:
+    global _pool
+    _pool = _Pool()
+
+
+os.register_at_fork(after_in_child=_start_afresh)
+
+
+def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) -> Callable[[bytes, int], None]:
+    """A function of a kernel's words and its shared scratch address (or 0) that runs it on `threads`."""
+    lead, threads = loader.load("sharing", "lead"), min(threads, _MOST_THREADS)
+    address = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
+    posting = struct.Struct("7q").pack
+
+    def run(words: bytes, shared_scratch: int) -> None:
+        pool = _pool
+        if not pool.in_use.acquire(False):  # another Python thread has the workers, and they have the cores
+            kernel(words, None, ctypes.c_int64(tasks), ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer)
+            return
+        try:
+            if pool.asleep or len(pool.doorbells) < threads - 1:
+                pool.wake(threads)
+            lead(pool.board, posting(0, address, 0, tasks, grain, threads, shared_scratch), words, scratch.pointer)
+        finally:
+            pool.in_use.release()
+
+    return run

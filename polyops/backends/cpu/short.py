@@ -1,0 +1,154 @@
+"""A row per lane, for rows too short to fill vectors of their own.
+
+A vector's worth of rows is transposed into scratch memory, worked on there, and transposed back.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from polyops.backends.cpu import machine
+from polyops.backends.cpu.job import CpuJob
+from polyops.backends.cpu.schedules import SHORT_ROW, VECTOR_BYTES, CpuSpec
+from polyops.backends.cpu.steps import (
+    add_terms,
+    emit,
+    finish,
+    has_output,
+    has_sums,
+    identity,
+    is_peaked,
+    plus,
+    raise_peak,
+    step,
+)
+from polyops.backends.spec import Access, Step
+from polyops.lanes import Ramp, Value, Values, concatenate, constant, minimum
+
+RUN = 8  # additions to one accumulator before it is emptied into the next
+_TILE_BYTES = SHORT_ROW * 16 * 8  # room for any operand: up to 16 lanes of up to 8 bytes
+
+
+def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
+    length, block = sizes(job)
+    nothing, zeros = identity(job)
+    for task in range(first_task, last_task):
+        rows = open_rows(job, task, scratch)
+        column = 0
+        while column < length:  # the last block ends with the row, and may overlap the one before
+            transpose_in(job, rows, min(column, length - block))
+            column += block
+
+        peak, sums = nothing, zeros
+        if is_peaked(job):
+            for column in range(length):
+                peak = raise_peak(job, rows, column, peak)
+        if has_sums(job):
+            for run in range(0, length, RUN):
+                partial = zeros
+                for column in range(run, min(run + RUN, length)):
+                    partial = add_terms(job, rows, column, peak, scratch + column * VECTOR_BYTES, partial)
+                sums = plus(job, sums, partial)
+        summary = finish(job, rows, peak, sums)
+
+        if has_output(job):
+            for column in range(length):
+                emit(job, summary, column, scratch + column * VECTOR_BYTES)
+            column = 0
+            while column < length:
+                transpose_out(job, rows, min(column, length - block))
+                column += block
+
+
+class ShortJob(CpuJob):
+    """Reads and writes elements in their operand's tile, where a column's lanes lie side by side."""
+
+    def __init__(self, spec: CpuSpec, words: ir.Value) -> None:
+        super().__init__(spec, words)
+        self.tiled = [operand for operand in (*self.inputs, self.out) if operand and operand.lane_step is not Step.ZERO]
+
+    def in_tile(self, operand: Access, rows: Values, column: Value) -> Value:
+        return rows.tiles + (1 + self.tiled.index(operand)) * _TILE_BYTES + column * (self.lanes * operand.itemsize)
+
+    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
+        if column is None or operand not in self.tiled:
+            return super().read_bits(operand, row, column)
+        return machine.load(operand.bits, self.in_tile(operand, row, column.first), self.lanes)
+
+    def write_bits(
+        self, operand: Access, row: Values, column: Ramp | None, bits: Value, live: Value | None = None
+    ) -> None:
+        if column is None or operand not in self.tiled:
+            super().write_bits(operand, row, column, bits)
+        else:
+            machine.store(self.in_tile(operand, row, column.first), bits)
+
+    def moves_blocks(self, operand: Access) -> bool:
+        return operand.column_step is Step.UNIT and self.spec.block > 1
+
+
+JOB = ShortJob
+
+
+def _transposed(vectors: list[Value]) -> list[Value]:
+    """Reads the vectors, end to end, as a matrix with `len(vectors)` columns; returns its columns.
+
+    Each round takes the even lanes apart from the odd ones.
+    """
+    if len(vectors) == 1:
+        return vectors
+    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+    even, odd = (_transposed([a.take(range(parity, 2 * a.lanes, 2), b) for a, b in pairs]) for parity in (0, 1))
+    return [column for pair in zip(even, odd, strict=True) for column in pair]
+
+
+def _untransposed(columns: list[Value]) -> list[Value]:
+    if len(columns) == 1:
+        return columns
+    lanes = columns[0].lanes
+    zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
+    pairs = zip(_untransposed(columns[::2]), _untransposed(columns[1::2]), strict=True)
+    return [even.take(half, odd) for even, odd in pairs for half in (zipped[:lanes], zipped[lanes:])]
+
+
+@step
+def sizes(job: ShortJob) -> tuple[Value, Value]:
+    return job.word("work.length"), constant(job.spec.block)
+
+
+@step
+def open_rows(job: ShortJob, task: Value, scratch: Value) -> Values:
+    rank, groups = job.layout.row_rank, job.word("short.groups")
+    outer = task // groups if rank > 1 else constant(0)
+    first_row = (task - outer * groups) * job.lanes
+    last_lane = minimum(job.word(f"work.row{rank - 1}") - first_row, job.lanes) - 1
+    return job.open_row([*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch)
+
+
+@step
+def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
+    block = job.spec.block
+    for operand in (operand for operand in job.tiled if not operand.written):
+        if job.moves_blocks(operand):
+            pieces = [machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))]
+            each = job.lanes // block
+            columns = _transposed([concatenate(pieces[i : i + each]) for i in range(0, job.lanes, each)])
+        else:
+            columns = [CpuJob.read_bits(job, operand, rows, Ramp(first, i)) for i in range(block)]
+        for i, column in enumerate(columns):
+            machine.store(job.in_tile(operand, rows, first + i), column)
+
+
+@step
+def transpose_out(job: ShortJob, rows: Values, first: Value) -> None:
+    out, block = job.out, job.spec.block
+    if out is None or out not in job.tiled:
+        return
+    columns = [job.read_bits(out, rows, Ramp(first, i)) for i in range(block)]
+    if not job.moves_blocks(out):
+        for i, column in enumerate(columns):
+            CpuJob.write_bits(job, out, rows, Ramp(first, i), column)
+        return
+    pieces = (v.take(range(i, i + block)) for v in _untransposed(columns) for i in range(0, job.lanes, block))
+    for address, piece in zip(job.lane_addresses(out, rows, Ramp(first)), pieces, strict=True):
+        machine.store(address, piece)

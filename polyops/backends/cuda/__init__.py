@@ -1,0 +1,1 @@
+"""The CUDA backends: numba.cuda kernels, and cuDNN."""

@@ -1,0 +1,112 @@
+"""Separates what a kernel is compiled for (its spec) from the numbers that it takes as arguments (words)."""
+
+import enum
+import struct
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyops.backends.work import Walk, Work
+from polyops.dtypes import FLOAT32, FLOAT64, INT64, UINT64
+from polyops.formulas.base import Formula
+from polyops.problem import Role
+
+_WORD_FORMATS = {INT64: "q", UINT64: "Q", FLOAT32: "f4x", FLOAT64: "d"}
+
+
+class Step(enum.Enum):
+    """How far apart neighbouring values lie."""
+
+    ZERO = "one value serves all"
+    UNIT = "side by side"
+    RUNS = "side by side, except where a reduced axis ends"
+    ANY = "at a stride known only at the call"
+
+
+@dataclass(frozen=True)
+class Access:
+    """The compile-time facts about a `Walk`."""
+
+    name: str
+    dtype: np.dtype | None
+    read_as: np.dtype
+    role: Role
+    written: bool
+    address_words: tuple[str, ...]
+    lane_step: Step
+    column_step: Step
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.dtype is None else self.dtype.itemsize
+
+    @property
+    def bits(self) -> np.dtype:
+        """The dtype in which its values move through memory."""
+        return np.dtype(f"uint{8 * self.itemsize}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    formula: Formula
+    operands: tuple[Access, ...]
+    words: tuple[tuple[str, np.dtype], ...]
+    row_rank: int
+    column_rank: int
+    across: bool
+    lanes: int
+
+
+class Binding(NamedTuple):
+    """A kernel's words are `struct.pack(call_format, *arguments) + fixed`."""
+
+    layout: Layout
+    call_format: str
+    fixed: bytes
+
+
+def _step(walk: Walk, strides: tuple[int, ...]) -> Step:
+    if not any(strides):
+        return Step.ZERO
+    return Step.UNIT if strides == (walk.itemsize,) else Step.ANY
+
+
+def _access(walk: Walk, work: Work, lanes: int, loads_whole: Callable[[Walk], bool]) -> Access:
+    column_step = _step(walk, walk.columns)
+    lane_step = _step(walk, walk.rows[-1:]) if work.across else column_step
+    if not work.across and len(walk.columns) > 1 and walk.columns[-1] == walk.itemsize:
+        lane_step = Step.RUNS if work.columns[-1] % lanes else Step.UNIT
+    if lane_step is Step.UNIT and walk.dtype is not None and not loads_whole(walk):
+        lane_step = Step.ANY
+    if work.across and walk.role is Role.ELEMENT and lane_step is Step.UNIT:
+        column_step = Step.ANY  # nothing to gain from a kernel of its own
+    words = (walk.base, None if walk.start is None else f"{walk.name}.start")
+    address_words = tuple(word for word in words if word)
+    return Access(walk.name, walk.dtype, walk.read_as, walk.role, walk.written, address_words, lane_step, column_step)
+
+
+def bind(
+    work: Work, lanes: int, settings: Mapping[str, int], loads_whole: Callable[[Walk], bool] = lambda walk: True
+) -> Binding:
+    """`settings` are the schedule's own words. `loads_whole` says if a vector load suits an operand."""
+    numbers = {"work.length": work.length, "work.span": work.span, **settings}
+    for owner in ("work", *work.walks):
+        name, source = ("work", work) if isinstance(owner, str) else (owner.name, owner)
+        numbers |= {f"{name}.row{d}": value for d, value in enumerate(source.rows)}
+        numbers |= {f"{name}.column{d}": value for d, value in enumerate(source.columns)}
+    numbers |= {f"{walk.name}.start": walk.start for walk in work.walks if walk.start is not None}
+    fixed: dict[str, tuple[np.dtype, Any]] = {**work.constants, **{name: (INT64, n) for name, n in numbers.items()}}
+    layout = Layout(
+        work.formula,
+        tuple(_access(walk, work, lanes, loads_whole) for walk in work.walks),
+        (*work.arguments.items(), *((name, dtype) for name, (dtype, _) in fixed.items())),
+        len(work.rows),
+        len(work.columns),
+        work.across,
+        lanes,
+    )
+    fixed_format = "".join(_WORD_FORMATS[dtype] for dtype, _ in fixed.values())
+    call_format = "".join(_WORD_FORMATS[dtype] for dtype in work.arguments.values())
+    return Binding(layout, call_format, struct.pack(fixed_format, *(value for _, value in fixed.values())))

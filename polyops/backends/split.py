@@ -1,0 +1,62 @@
+"""Turns work whose rows are too long for one team of threads into stages that meet in a workspace."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+from polyops import shapes
+from polyops.backends.work import Walk, Work
+from polyops.dtypes import INT64
+from polyops.formulas.base import Formula
+from polyops.formulas.stages import Emit, Measure, Merge, statistics
+from polyops.problem import Role
+from polyops.shapes import Shape
+
+_ALIGNMENT = 256
+
+
+class Stages(NamedTuple):
+    """Work to run in order. With a workspace, its address follows the call's other arguments."""
+
+    works: list[Work]
+    workspace_bytes: int = 0
+
+
+def split(work: Work, part: int) -> Stages:
+    formula = work.formula
+    if not formula.reduces:
+        return Stages([work.in_parts(part)])
+    work = replace(work, arguments={**work.arguments, "@workspace": INT64})
+    parted = work.in_parts(part)
+    at = len(work.rows) - work.across
+    used = 0
+
+    def allot(prefix: str, rows: Shape, column_rank: int) -> list[Walk]:
+        nonlocal used
+        walks = []
+        for name, dtype in statistics(formula).items():
+            strides = shapes.contiguous_strides(rows, dtype.itemsize)
+            columns = (0,) * column_rank
+            walks.append(Walk(prefix + name, dtype, dtype, Role.ROW, True, "@workspace", used, strides, columns))
+            used += -(-math.prod(rows) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+        return walks
+
+    partials = allot("part_", parted.rows, len(work.columns))
+    merged = allot("whole_", work.rows, 1) if work.emits else []
+    inputs = [walk for walk in parted.walks if not walk.written]
+    measure = replace(parted, formula=cast(Formula, Measure(formula)), walks=(*inputs, *partials))
+
+    per_row = [replace(walk, columns=(0,)) for walk in work.walks if walk.role is not Role.ELEMENT]
+    as_elements = [
+        replace(w, role=Role.ELEMENT, written=False, rows=w.rows[:at] + w.rows[at + 1 :], columns=(w.rows[at],))
+        for w in partials
+    ]
+    walks = (*as_elements, *per_row, *merged)
+    merge = replace(work, formula=cast(Formula, Merge(formula)), walks=walks, columns=(parted.rows[at],))
+    if not work.emits:
+        return Stages([measure, merge], used)
+
+    kept = [walk for walk in work.walks if not walk.written or walk.role is Role.ELEMENT]
+    totals = [replace(walk, written=False, columns=(0,) * len(work.columns)) for walk in merged]
+    emit = replace(work, formula=cast(Formula, Emit(formula)), walks=(*kept, *totals)).in_parts(part)
+    return Stages([measure, merge, emit], used)

@@ -1,0 +1,161 @@
+"""A problem as both numba backends see it: a formula over rows and columns, and how each operand steps."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from polyops import shapes
+from polyops.dtypes import BOOL, FLOAT64, INT64, widened
+from polyops.formulas import formula_for
+from polyops.formulas.base import Formula
+from polyops.problem import Problem, Role
+from polyops.shapes import Shape
+
+
+@dataclass(frozen=True)
+class Walk:
+    """One operand. It is found at `base + start`, plus each coordinate times its stride."""
+
+    name: str
+    dtype: np.dtype | None  # None for an index, whose address is its value
+    read_as: np.dtype
+    role: Role
+    written: bool
+    base: str | None  # the argument that changes from call to call
+    start: int | None = None
+    rows: Shape = ()
+    columns: Shape = ()
+
+    @property
+    def itemsize(self) -> int:
+        return 1 if self.dtype is None else self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Work:
+    formula: Formula
+    walks: tuple[Walk, ...]
+    rows: Shape
+    columns: Shape
+    # Neighbours in memory belong to different rows, so a vector's lanes should too.
+    across: bool
+    # The order of summation may depend on the row's length and dtype alone.
+    batch_invariant: bool
+    arguments: Mapping[str, np.dtype]  # given at each call: addresses, then scalars
+    constants: Mapping[str, tuple[np.dtype, Any]]
+    part: int | None = None  # each row here is this many columns of a longer one
+
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.rows)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.columns)
+
+    @property
+    def span(self) -> int:
+        """The most columns that one row covers."""
+        return self.length if self.part is None else self.part
+
+    @property
+    def elements(self) -> list[Walk]:
+        """The operands that stream through memory."""
+        return [walk for walk in self.walks if walk.role is Role.ELEMENT and walk.dtype is not None]
+
+    @property
+    def emits(self) -> bool:
+        return any(walk.written for walk in self.elements)
+
+    def in_parts(self, part: int) -> "Work":
+        """Each row cut into rows of `part` columns, along a new row dimension."""
+        at = len(self.rows) - self.across
+
+        def inserted(values: Shape, value: int) -> Shape:
+            return (*values[:at], value, *values[at:])
+
+        walks = [replace(walk, rows=inserted(walk.rows, 0)) for walk in self.walks]
+        strides = inserted((0,) * len(self.rows), part)
+        walks.append(Walk("part_start", None, INT64, Role.ROW, False, None, 0, strides, (0,) * len(self.columns)))
+        return replace(self, walks=tuple(walks), rows=inserted(self.rows, -(-self.length // part)), part=part)
+
+
+Dimension = tuple[int, Shape]  # a size, and every operand's stride
+
+
+def _merged(dimensions: Sequence[Dimension]) -> list[Dimension]:
+    merged: list[Dimension] = []
+    for size, strides in dimensions:
+        if merged and merged[-1][1] == tuple(size * stride for stride in strides):
+            size *= merged.pop()[0]
+        merged.append((size, strides))
+    return merged
+
+
+def _walks(problem: Problem, formula: Formula) -> list[tuple[Walk, Shape]]:
+    """Every operand and index, with its strides over the problem's own axes."""
+    walks = []
+    for position, operand in enumerate(problem.operands):
+        dtype = operand.info.dtype
+        exact = dtype if dtype == BOOL else widened(dtype)
+        read_as = exact if operand.exact else problem.compute
+        written = position >= len(problem.inputs)
+        walk = Walk(operand.name, dtype, read_as, operand.role, written, base="@" + operand.name)
+        walks.append((walk, problem.strides_of(operand)))
+    for name, (strides, start) in formula.indices(problem).items():
+        base, first = (start, None) if isinstance(start, str) else (None, start)
+        walks.append((Walk(name, None, INT64, Role.ELEMENT, False, base, first), strides))
+    return walks
+
+
+def _constants(problem: Problem, formula: Formula) -> dict[str, tuple[np.dtype, Any]]:
+    real = problem.compute if problem.compute.kind == "f" else FLOAT64
+    constants = formula.constants(problem) | {
+        f"{operand.name}.step": operand.info.strides[0] for operand in problem.inputs if operand.role is Role.TABLE
+    }
+    return {name: (real if isinstance(value, float) else INT64, value) for name, value in constants.items()}
+
+
+def work_for(problem: Problem) -> Work:
+    formula = formula_for(problem)
+    walks, strides = zip(*_walks(problem, formula), strict=True)
+    elementwise = not problem.axes and not formula.reduces
+    leader = 0 if formula.reduces else len(problem.inputs)  # the operand whose memory order is followed
+
+    def distance(dimension: Dimension) -> float:
+        return abs(dimension[1][leader]) or math.inf
+
+    def in_memory_order(reduced: bool) -> list[Dimension]:
+        dimensions = [
+            (size, tuple(steps[axis] for steps in strides))
+            for axis, size in enumerate(problem.shape)
+            if size != 1 and (axis in problem.axes) == reduced
+        ]
+        return _merged(sorted(dimensions, key=distance, reverse=True))
+
+    rows, columns = in_memory_order(False), in_memory_order(True)
+    if elementwise and rows:
+        columns = [rows.pop()]
+    batch_invariant = shapes.is_last_axis(problem.axes, problem.shape)
+    across = bool(rows) and (not columns or (not batch_invariant and distance(rows[-1]) < distance(columns[-1])))
+    single: list[Dimension] = [(1, (0,) * len(walks))]
+    rows, columns = rows or single, columns or single
+
+    def placed(position: int, walk: Walk) -> Walk:
+        row_steps, column_steps = (tuple(steps[position] for _, steps in group) for group in (rows, columns))
+        role = Role.ROW if walk.dtype is None and not any(column_steps) else walk.role
+        return replace(walk, role=role, rows=row_steps, columns=column_steps)
+
+    return Work(
+        formula,
+        tuple(placed(position, walk) for position, walk in enumerate(walks)),
+        tuple(size for size, _ in rows),
+        tuple(size for size, _ in columns),
+        across,
+        batch_invariant,
+        {"@" + operand.name: INT64 for operand in problem.operands} | dict(problem.scalars),
+        _constants(problem, formula),
+    )

@@ -1,0 +1,41 @@
+"""`explain`: an op's own argument handling, stopped just before its kernel would run."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from polyops import ops, registry
+from polyops.errors import ArgumentError
+from polyops.selection import Selection
+
+
+class _Answered(Exception):
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
+
+
+@dataclass(eq=False)
+class Question:
+    """Passed to an op as its device. Planning raises the answer in place of making a plan."""
+
+    device: Any
+
+    def answer(self, selection: Selection) -> Exception:
+        return _Answered(selection)
+
+
+def explain(op: str, *arguments: Any, device: Any = None, **keywords: Any) -> Selection:
+    """The kernel that a call would get, and why each other one is passed over. The kernel does not run.
+
+    The result prints as text, and has the fields `kernel`, `device`, `passed_over` and `fallback`.
+    A call that would raise raises the same error here.
+
+    >>> polyops.explain("softmax", np.zeros((2, 3)), axis=0).kernel.backend
+    'numba'
+    """
+    if op not in registry.OPS:
+        raise ArgumentError(f"explain: there is no op {op!r}; the ops are {', '.join(registry.OPS)}")
+    try:
+        getattr(ops, op)(*arguments, device=Question(device), **keywords)
+    except _Answered as answered:
+        return answered.selection
+    raise ArgumentError(f"explain: this call of {op} runs no kernel of its own")

@@ -1,0 +1,37 @@
+"""Each op's mathematics, written once for the CPU and CUDA."""
+
+from polyops.formulas import dropout, losses, reductions, softmax
+from polyops.formulas.base import Formula
+from polyops.problem import Problem
+
+# Keyed by op, or by op and algorithm where that changes the formula.
+_FORMULAS: dict[str | tuple[str, str], type[Formula]] = {
+    "softmax": softmax.Softmax,
+    ("softmax", "fast"): softmax.FastSoftmax,
+    ("softmax", "log"): softmax.LogSoftmax,
+    "softmax_grad": softmax.SoftmaxGrad,
+    ("softmax_grad", "log"): softmax.LogSoftmaxGrad,
+    "log_softmax": softmax.LogSoftmax,
+    "log_softmax_grad": softmax.LogSoftmaxGrad,
+    "logsumexp": softmax.LogSumExp,
+    "logsumexp_grad": softmax.LogSumExpGrad,
+    **dict.fromkeys(("sum", "mean", "sum_squares"), reductions.Sum),
+    **dict.fromkeys(("sum_grad", "mean_grad", "sum_squares_grad"), reductions.SumGrad),
+    **dict.fromkeys(("max", "min"), reductions.Extremum),
+    **dict.fromkeys(("max_grad", "min_grad"), reductions.ExtremumGrad),
+    **dict.fromkeys(("dropout", "dropout_grad"), dropout.Dropout),
+    "copy": dropout.Copy,
+    "softmax_dropout": dropout.SoftmaxDropout,
+    "softmax_dropout_grad": dropout.SoftmaxDropoutGrad,
+    **dict.fromkeys(("cross_entropy", "cross_entropy_grad", "cross_entropy_and_grad"), losses.CrossEntropy),
+    **dict.fromkeys(("token_logprobs", "token_logprobs_grad"), losses.TokenLogprobs),
+    "label_weight_sum": losses.LabelWeightSum,
+    "loss_total": losses.LossTotal,
+}
+
+
+def formula_for(problem: Problem) -> Formula:
+    if problem.compute.kind != "f" and (problem.op == "mean" or problem.options.get("average")):
+        return reductions.IntegerMean.of(problem)
+    formula = _FORMULAS.get((problem.op, problem.options.get("algorithm", ""))) or _FORMULAS[problem.op]
+    return formula.of(problem)

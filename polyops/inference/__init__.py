@@ -1,0 +1,1 @@
+"""Validates each op's arguments and describes its problem, from metadata alone. No device matters here."""

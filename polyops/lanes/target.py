@@ -1,0 +1,46 @@
+"""The few operations whose best instruction differs between devices, and the target now compiling."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from llvmlite import ir
+
+    from polyops.lanes.value import Value
+
+
+class Target(Protocol):
+    """Operands are floats that already agree in dtype and lane count."""
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        """A product that is never fused with a later sum, so that every schedule rounds alike."""
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value: ...
+
+    def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value: ...
+
+    def hardware_exp2(self, power: Value) -> Value | None: ...
+
+
+_active: ContextVar[tuple[ir.IRBuilder, Target]] = ContextVar("active")
+
+
+@contextmanager
+def emitting(builder: ir.IRBuilder, target: Target) -> Iterator[None]:
+    token = _active.set((builder, target))
+    try:
+        yield
+    finally:
+        _active.reset(token)
+
+
+def builder() -> ir.IRBuilder:
+    return _active.get()[0]
+
+
+def target() -> Target:
+    return _active.get()[1]

@@ -1,0 +1,109 @@
+"""The record of a dropout pattern, from which a gradient draws it again."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polyops.arrays import library_of, moved
+from polyops.dispatch import Array, dispatch
+from polyops.errors import ArgumentError, ArgumentTypeError, naming
+from polyops.inference import checks
+from polyops.inference import dropout as infer
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class CudnnReserve:
+    """Where cuDNN's forward call leaves the device memory that its backward call reads."""
+
+    space: Array = None
+    states: Array = None
+    dtype: Any = None
+
+
+@dataclass(eq=False)
+class DropoutMask:
+    """What `ops.dropout` returns beside its result. It holds no array of the input's size, and pickles.
+
+    A mask from `backend="cudnn"` is the exception: it holds a bit per element on the GPU, and does not pickle.
+
+    >>> y, mask = ops.dropout(np.ones(6), 0.5, seed=0)
+    >>> mask.to_array()
+    array([ True, False,  True,  True, False,  True])
+    """
+
+    shape: tuple[int, ...]
+    ratio: float
+    seed: Any  # an int, or a 0-d array
+    offset: int = 0
+    training: bool = True
+    reserve: CudnnReserve | None = None
+
+    def kernel_arguments(self) -> tuple[Array, tuple[Any, ...]]:
+        """The seed if it is an array, and the call's scalars."""
+        if self.reserve is not None:
+            return None, (self.seed, self.offset, self.reserve)
+        return (None, (self.seed, self.offset)) if isinstance(self.seed, int) else (self.seed, (self.offset,))
+
+    def to_array(self, like: Array = None) -> Array:
+        """Booleans of the input's shape, True where it was kept: NumPy's, or of the kind and device of `like`."""
+        kept = np.ones(self.shape, bool)
+        if self.training and kept.size:
+            ones = np.broadcast_to(np.ones((), self.reserve.dtype if self.reserve else np.float16), self.shape)
+            seed_array, scalars = self.kernel_arguments()
+            backend = "cudnn" if self.reserve else "numba"
+            request = ("dropout_grad", infer.dropout, (self.ratio, self.shape, None), None, backend)
+            kept = np.asarray(dispatch(request, (ones, seed_array), None, scalars) != 0)
+        return kept if like is None else moved(kept, library_of(like), library_of(like).device(like))
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.reserve is not None:
+            raise ArgumentTypeError("a mask from backend='cudnn' holds GPU memory and cannot be pickled")
+        state = {name: getattr(self, name) for name in ("shape", "ratio", "offset", "training")}
+        return {"version": FORMAT_VERSION, "seed": int(self.seed) % 2**64, **state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(checked_state("mask", state))
+
+
+def checked_state(kind: str, state: dict[str, Any]) -> dict[str, Any]:
+    """A pickled object's fields."""
+    if state["version"] > FORMAT_VERSION:
+        raise ArgumentError(f"this {kind} has format {state['version']}, from a newer polyops: upgrade to read it")
+    return {name: value for name, value in state.items() if name != "version"}
+
+
+def unsigned(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise ArgumentTypeError(f"{name} must be an int, not {value!r}")
+    if not 0 <= value < 2**64:
+        raise ArgumentError(f"{name} must be at least 0 and below 2**64, not {value!r}")
+    return operator.index(value)
+
+
+def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, backend: Any) -> DropoutMask:
+    """Validates a forward call's arguments. The caller fills in the shape."""
+    with naming(op):
+        ratio, offset, training = infer.checked_ratio(ratio), unsigned("offset", offset), checks.flag("training", training)
+        if seed is None:
+            seed = library_of(x).fresh_seed(x) if training else 0
+        elif isinstance(seed, np.generic) or not hasattr(seed, "shape"):
+            seed = unsigned("seed", seed)
+        if backend == "cudnn" and offset:
+            raise ArgumentError(f"backend 'cudnn' takes no offset, but got offset={offset}")
+        if backend == "cudnn" and not isinstance(seed, int):
+            raise ArgumentError("backend 'cudnn' seeds from the host: it takes no array as seed, and no graph capture")
+    return DropoutMask((), ratio, seed, offset, training, CudnnReserve() if backend == "cudnn" and training else None)
+
+
+def gradient_backend(op: str, mask: Any, backend: Any) -> Any:
+    """The backend that can draw this mask's pattern."""
+    if not isinstance(mask, DropoutMask):
+        raise ArgumentTypeError(f"{op}: mask must be the DropoutMask from the forward op, not a {type(mask).__name__}")
+    if mask.training and backend is not None and (backend == "cudnn") != (mask.reserve is not None):
+        origin = "cudnn" if mask.reserve else "numba"
+        raise ArgumentError(f"{op}: backend={backend!r} cannot draw the pattern of a mask from backend {origin!r}")
+    return "cudnn" if mask.reserve else backend

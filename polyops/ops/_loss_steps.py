@@ -1,0 +1,85 @@
+"""The kernel calls that make up a loss: the mean's divisor, the rows, and their reduction."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polyops.arrays import library_of
+from polyops.dispatch import Array, dispatch
+from polyops.errors import ArgumentError, naming
+from polyops.inference import checks
+from polyops.inference import losses as infer
+
+
+def _class_count(logits: Array, axis: Any) -> int:
+    shape = logits.shape if hasattr(logits, "shape") else library_of(logits).direct(logits).shape
+    return shape[axis] if type(axis) is int and -len(shape) <= axis < len(shape) and shape[axis] else shape[infer.class_axis(tuple(shape), axis)]
+
+
+def check_host_labels(op: str, name: str, logits: Array, labels: Array, axis: Any, ignore_index: Any) -> None:
+    """Raises for a label out of range, if that takes no wait for a GPU. Other faults are left to inference."""
+    library = library_of(labels)
+    with naming(op):
+        if labels is None or library.device(labels) != "cpu":
+            return
+        direct = library.direct(labels)
+        values, classes = library_of(direct).to_host(direct), _class_count(logits, axis)
+        if values.dtype.kind in "iu":
+            outside = values[values.astype(np.uint64) >= classes]  # a negative label wraps to a large one
+            if outside.size and (bad := outside[outside != infer.checked_ignore_index(ignore_index)]).size:
+                raise ArgumentError(
+                    f"{name} holds {bad[0]}, which is neither one of the {classes} classes nor ignore_index={ignore_index}"
+                )
+
+
+@dataclass
+class Loss:
+    op: str
+    logits: Array
+    labels: Array
+    axis: Any
+    weight: Array
+    ignore_index: Any
+    label_smoothing: Any
+    reduction: Any
+    device: Any
+    backend: Any
+
+    def __post_init__(self) -> None:
+        with naming(self.op):
+            checks.choice("reduction", self.reduction, ("mean", "sum", "none"))
+        check_host_labels(self.op, "labels", self.logits, self.labels, self.axis, self.ignore_index)
+
+    @functools.cached_property
+    def divisor(self) -> Array:
+        """The mean's divisor, computed where the labels live and left there."""
+        if self.reduction != "mean":
+            return None
+        with naming(self.op):
+            options = (_class_count(self.logits, self.axis), self.ignore_index)
+        return dispatch((self.op, infer.label_weight_sum, options, None, None), (self.labels, self.weight), None)
+
+    def _rows(self, dy: Array, divisor: Array, out: Array, dtype: Any, scalars: tuple[float, ...] = ()) -> Any:
+        options = (self.axis, self.ignore_index, self.label_smoothing, dtype)
+        arrays = (self.logits, self.labels, self.weight, dy, divisor)
+        return dispatch((self.op, infer.cross_entropy, options, self.device, self.backend), arrays, out, scalars)
+
+    def reduced(self, rows: Array, out: Array, dtype: Any) -> Array:
+        if self.reduction == "none":
+            return rows
+        return dispatch((self.op, infer.loss_total, (dtype,), None, None), (rows, self.divisor), out)
+
+    def value(self, out: Array, dtype: Any) -> Array:
+        if self.reduction == "none":
+            return self._rows(None, None, out, dtype)
+        return self.reduced(self._rows(None, None, None, None), out, dtype)
+
+    def gradient(self, dy: Array, out: Array, dtype: Any) -> Any:
+        """The gradient, after the rows' losses if the op gives both."""
+        if dy is None:
+            raise ArgumentError(f"{self.op}: dy must be a scalar or one value per row, not None")
+        if isinstance(dy, float | int | np.floating) and abs(dy) < 1e38:
+            return self._rows(None, self.divisor, out, dtype, (float(dy),))
+        return self._rows(dy, self.divisor, out, dtype)

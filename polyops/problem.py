@@ -1,0 +1,83 @@
+"""A validated call, described by metadata alone: what the registry matches and a backend prepares."""
+
+import enum
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyops import shapes
+from polyops.shapes import Shape
+
+
+class ArrayInfo(NamedTuple):
+    shape: Shape
+    strides: Shape  # in bytes
+    dtype: np.dtype
+
+    @classmethod
+    def contiguous(cls, shape: Shape, dtype: np.dtype) -> "ArrayInfo":
+        return cls(shape, shapes.contiguous_strides(shape, dtype.itemsize), dtype)
+
+
+class Role(enum.Enum):
+    """How an operand lines up with the problem. A row is one position on the axes not reduced."""
+
+    ELEMENT = "a value per element"
+    ROW = "a value per row"
+    TABLE = "a vector that the formula indexes itself"
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    info: ArrayInfo
+    source: int | None = None  # which of the call's arrays this is; None for a result
+    role: Role = Role.ELEMENT
+    exact: bool = False  # read as it is (labels, masks) and not converted to the compute dtype
+    keyword: bool = False  # an option of the op, and not one of its positional arrays
+
+
+@dataclass(frozen=True)
+class Problem:
+    op: str
+    shape: Shape
+    axes: Shape
+    dtype: np.dtype  # the first argument's, by which kernels are registered
+    compute: np.dtype
+    inputs: tuple[Operand, ...]
+    results: tuple[Operand, ...]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # Values that change at every call, such as a seed. They reach the launch and not the plan's key.
+    scalars: Mapping[str, np.dtype] = field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        """The number of elements in a row."""
+        return math.prod(self.shape[axis] for axis in self.axes)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.inputs + self.results
+
+    @property
+    def out_position(self) -> int:
+        """Which result `out=` stands for: the input-shaped one, or else the first."""
+        return next((i for i, result in enumerate(self.results) if result.role is Role.ELEMENT), 0)
+
+    def has(self, name: str) -> bool:
+        return any(operand.name == name for operand in self.operands)
+
+    def strides_of(self, operand: Operand) -> Shape:
+        """The operand's strides over `self.shape`: 0 wherever it is broadcast."""
+        shape, strides, _ = operand.info
+        if operand.role is Role.TABLE:
+            return (0,) * len(self.shape)
+        if operand.role is Role.ELEMENT:
+            return shapes.broadcast_strides(operand.name, shape, strides, self.shape)
+        keepdims = len(shape) == len(self.shape)
+        rows = shapes.reduced_shape(self.shape, self.axes, keepdims)
+        steps = iter(shapes.broadcast_strides(operand.name, shape, strides, rows))
+        return tuple(next(steps) if keepdims or d not in self.axes else 0 for d in range(len(self.shape)))

@@ -1,0 +1,19 @@
+"""A call of an op, apart from its arrays."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from polyops.problem import Problem
+
+# Runs a call, given its arrays (None for one left out), `out`, and its scalars.
+Plan = Callable[[tuple[Any, ...], Any, tuple[Any, ...]], Any]
+
+
+class Request(NamedTuple):
+    """`infer(op, *array_infos, *options)` validates the call. Ops pass these fields as a plain tuple."""
+
+    op: str
+    infer: Callable[..., Problem]
+    options: tuple[Any, ...]
+    device: Any
+    backend: Any

@@ -1,0 +1,53 @@
+"""How many threads a CPU kernel may use."""
+
+import operator
+import os
+import sys
+
+from polyops.errors import ArgumentError
+
+_chosen: int | None = None
+
+
+def _from_environment() -> int:
+    for name in ("POLYOPS_NUM_THREADS", "NUMBA_NUM_THREADS", "OMP_NUM_THREADS"):
+        # OpenMP allows a list, with one count for each level of nesting.
+        if (count := os.environ.get(name, "").split(",")[0].strip()).isdigit() and int(count) > 0:
+            return int(count)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+_default = _from_environment()
+
+
+def set_num_threads(count: int | None) -> None:
+    """Limit the threads that CPU kernels use, in the whole process. `None` restores the default.
+
+    Results are the same bits with any count.
+
+    >>> polyops.set_num_threads(1)
+    >>> polyops.get_num_threads()
+    1
+    >>> polyops.set_num_threads(None)
+    """
+    global _chosen
+    if count is not None and (not hasattr(count, "__index__") or count < 1):
+        raise ArgumentError(f"set_num_threads: count must be a positive int or None, not {count!r}")
+    _chosen = None if count is None else operator.index(count)
+
+
+def get_num_threads() -> int:
+    """The most threads that a CPU kernel called from this thread will use.
+
+    The default is `POLYOPS_NUM_THREADS`, `NUMBA_NUM_THREADS` or `OMP_NUM_THREADS`, whichever is set first,
+    or else every core that the process may run on. `numba.set_num_threads` lowers it.
+
+    >>> polyops.get_num_threads() >= 1
+    True
+    """
+    count = _chosen or _default
+    numba_threads = sys.modules.get("numba.np.ufunc.parallel")
+    # Asking numba would start its own pool, so ask only if something already has.
+    if numba_threads is not None and getattr(numba_threads, "_is_initialized", False):
+        return min(count, numba_threads.get_num_threads())
+    return count
