@@ -21,6 +21,8 @@ class CudnnReserve:
 
     space: Array = None
     states: Array = None
+    address: Any = None  # the function that gives their addresses
+    device: str | None = None
     dtype: Any = None
 
 
@@ -52,10 +54,13 @@ class DropoutMask:
         """Booleans of the input's shape, True where it was kept: NumPy's, or of the kind and device of `like`."""
         kept = np.ones(self.shape, bool)
         if self.training and kept.size:
-            ones = np.broadcast_to(np.ones((), self.reserve.dtype if self.reserve else np.float16), self.shape)
+            ones = np.broadcast_to(
+                np.ones((), self.reserve.dtype if self.reserve else np.float16), self.shape
+            )
             seed_array, scalars = self.kernel_arguments()
             backend = "cudnn" if self.reserve else "numba"
-            request = ("dropout_grad", infer.dropout, (self.ratio, self.shape, None), None, backend)
+            device = self.reserve.device if self.reserve else None
+            request = ("dropout_grad", infer.dropout, (self.ratio, self.shape, None), device, backend)
             kept = np.asarray(dispatch(request, (ones, seed_array), None, scalars) != 0)
         return kept if like is None else moved(kept, library_of(like), library_of(like).device(like))
 
@@ -72,7 +77,9 @@ class DropoutMask:
 def checked_state(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     """A pickled object's fields."""
     if state["version"] > FORMAT_VERSION:
-        raise ArgumentError(f"this {kind} has format {state['version']}, from a newer polyops: upgrade to read it")
+        raise ArgumentError(
+            f"this {kind} has format {state['version']}, from a newer polyops: upgrade to read it"
+        )
     return {name: value for name, value in state.items() if name != "version"}
 
 
@@ -87,7 +94,11 @@ def unsigned(name: str, value: Any) -> int:
 def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, backend: Any) -> DropoutMask:
     """Validates a forward call's arguments. The caller fills in the shape."""
     with naming(op):
-        ratio, offset, training = infer.checked_ratio(ratio), unsigned("offset", offset), checks.flag("training", training)
+        ratio, offset, training = (
+            infer.checked_ratio(ratio),
+            unsigned("offset", offset),
+            checks.flag("training", training),
+        )
         if seed is None:
             seed = library_of(x).fresh_seed(x) if training else 0
         elif isinstance(seed, np.generic) or not hasattr(seed, "shape"):
@@ -95,15 +106,23 @@ def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, b
         if backend == "cudnn" and offset:
             raise ArgumentError(f"backend 'cudnn' takes no offset, but got offset={offset}")
         if backend == "cudnn" and not isinstance(seed, int):
-            raise ArgumentError("backend 'cudnn' seeds from the host: it takes no array as seed, and no graph capture")
-    return DropoutMask((), ratio, seed, offset, training, CudnnReserve() if backend == "cudnn" and training else None)
+            raise ArgumentError(
+                "backend 'cudnn' seeds from the host: it takes no array as seed, and no graph capture"
+            )
+    return DropoutMask(
+        (), ratio, seed, offset, training, CudnnReserve() if backend == "cudnn" and training else None
+    )
 
 
 def gradient_backend(op: str, mask: Any, backend: Any) -> Any:
     """The backend that can draw this mask's pattern."""
     if not isinstance(mask, DropoutMask):
-        raise ArgumentTypeError(f"{op}: mask must be the DropoutMask from the forward op, not a {type(mask).__name__}")
+        raise ArgumentTypeError(
+            f"{op}: mask must be the DropoutMask from the forward op, not a {type(mask).__name__}"
+        )
     if mask.training and backend is not None and (backend == "cudnn") != (mask.reserve is not None):
         origin = "cudnn" if mask.reserve else "numba"
-        raise ArgumentError(f"{op}: backend={backend!r} cannot draw the pattern of a mask from backend {origin!r}")
+        raise ArgumentError(
+            f"{op}: backend={backend!r} cannot draw the pattern of a mask from backend {origin!r}"
+        )
     return "cudnn" if mask.reserve else backend

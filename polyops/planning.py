@@ -112,7 +112,10 @@ def _converting(request: Request) -> Plan:
     """For lists, JAX arrays, swapped bytes and the like."""
 
     def plan(arrays: Arrays, out: Any, scalars: Arrays) -> Any:
-        library, direct = library_of(arrays[0]), [None if a is None else library_of(a).direct(a) for a in arrays]
+        library, direct = (
+            library_of(arrays[0]),
+            [None if a is None else library_of(a).direct(a) for a in arrays],
+        )
         if out is not None and not library_of(out).is_direct(out):
             # Checked as any `out` is, by standing in a direct copy.
             stand_in = library_of(out).direct(out)
@@ -134,7 +137,9 @@ def _moving(request: Request, working: Library, place: str, out_position: int) -
         library = library_of(arrays[0])
         home = library.device(arrays[0])
         first = moved(arrays[0], working, place)
-        rest = (None if array is None else moved(array, working, working.device(first)) for array in arrays[1:])
+        rest = (
+            None if array is None else moved(array, working, working.device(first)) for array in arrays[1:]
+        )
         if first is arrays[0]:
             return dispatch(request, (first, *rest), out, scalars)
         results = dispatch(request, (first, *rest), None, scalars)
@@ -171,9 +176,13 @@ def _launch(problem: Problem, selection: Selection, library: Library, device: st
     return selection.kernel.prepare(problem, library, device)
 
 
-def _direct(request: Request, problem: Problem, selection: Selection, library: Library, device: str, has_out: bool) -> Plan:
+def _direct(
+    request: Request, problem: Problem, selection: Selection, library: Library, device: str, has_out: bool
+) -> Plan:
     launch = _launch(problem, selection, library, device)
-    allocators = [library.allocator(result.info.shape, result.info.dtype, device) for result in problem.results]
+    allocators = [
+        library.allocator(result.info.shape, result.info.dtype, device) for result in problem.results
+    ]
     sources, position = [operand.source or 0 for operand in problem.inputs], problem.out_position
 
     def general(arrays: Arrays, out: Any, scalars: Arrays) -> Any:
@@ -204,9 +213,16 @@ def _guarding_out(request: Request, problem: Problem, library: Library, plan: Pl
     hazards = []
     for operand in problem.inputs:
         start, stop = shapes.byte_span(*operand.info[:2], operand.info.dtype.itemsize)
-        alike = (operand.role, operand.info.shape, operand.info.dtype.itemsize) == (
-            result.role, problem.shape, result.info.dtype.itemsize,
-        ) and result.role.name == "ELEMENT" and problem.strides_of(operand) == problem.strides_of(result)
+        alike = (
+            (operand.role, operand.info.shape, operand.info.dtype.itemsize)
+            == (
+                result.role,
+                problem.shape,
+                result.info.dtype.itemsize,
+            )
+            and result.role.name == "ELEMENT"
+            and problem.strides_of(operand) == problem.strides_of(result)
+        )
         if start < stop:
             hazards.append((operand.source or 0, low - stop, high - start, alike))
 

@@ -45,7 +45,11 @@ def register_device(
     """
 
     def why_absent() -> str | None:
-        return None if (available() if callable(available) else available) else "it reports that it is not available"
+        return (
+            None
+            if (available() if callable(available) else available)
+            else "it reports that it is not available"
+        )
 
     registry.add_device(Device(name, why_absent, to_device=to_device, to_host=to_host))
 
@@ -84,7 +88,17 @@ def register_kernel(
 
         prepare = functools.partial(_prepare, function, device, last_axis_only)
         registry.add_kernel(
-            Kernel(op, device, backend, names, priority, prepare, last_axis_only, any_library=False, supports=refusal)
+            Kernel(
+                op,
+                device,
+                backend,
+                names,
+                priority,
+                prepare,
+                last_axis_only,
+                any_library=False,
+                supports=refusal,
+            )
         )
         return function
 
@@ -104,7 +118,12 @@ def _option_not_taken(function: Callable[..., Any], problem: Problem) -> str | N
 
 
 def _prepare(
-    function: Callable[..., Any], kind: str, last_axis_only: bool, problem: Problem, library: Library, place: str
+    function: Callable[..., Any],
+    kind: str,
+    last_axis_only: bool,
+    problem: Problem,
+    library: Library,
+    place: str,
 ) -> Launch:
     device = registry.find_device(kind)
     outer, length, inner = canonical.outer_n_inner(problem)
@@ -119,7 +138,9 @@ def _prepare(
         # The function may write a result before it has read all its input, so it never gets the two as one.
         fresh = [
             library.allocator(result.info.shape, result.info.dtype, place)()
-            if any(math.prod(a.shape) and library.address(a) == library.address(array) for a in arrays[:count])
+            if any(
+                math.prod(a.shape) and library.address(a) == library.address(array) for a in arrays[:count]
+            )
             else array
             for result, array in zip(problem.results, arrays[count:], strict=True)
         ]

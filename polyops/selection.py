@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyops import registry
+from polyops.backends.cuda import probe
 from polyops.errors import ArgumentError, BackendError
 from polyops.problem import Problem
 from polyops.registry import Kernel
@@ -40,13 +41,20 @@ def _wanted_device(rows: list[Kernel], home: str, device: Any, backend: Any) -> 
     return home if device == kind and home.startswith("cuda") else device
 
 
+def _cannot_move(kernel: Kernel, home: str, place: str) -> BackendError | None:
+    needs_cupy = kernel.device == "cuda" and not (kernel.any_library and home == place)
+    return BackendError(reason) if needs_cupy and (reason := probe.why_no_cupy()) else None
+
+
 def select(problem: Problem, home: str, device: Any, backend: Any) -> Selection:
     """`home` is where the first argument lives; `device` and `backend` are the caller's."""
     rows = registry.kernels(problem.op)
     if backend is not None:
         registry.check_backend(backend)
     wanted = _wanted_device(rows, home, device, backend)
-    if problem.op in registry.AUXILIARY_OPS and not any(k.device == wanted.partition(":")[0] and backend in (None, k.backend) for k in rows):
+    if problem.op in registry.AUXILIARY_OPS and not any(
+        k.device == wanted.partition(":")[0] and backend in (None, k.backend) for k in rows
+    ):
         wanted, backend = home, None  # no backend need offer these
     kind = wanted.partition(":")[0]
     reasons: dict[int, str] = {}
@@ -57,7 +65,7 @@ def select(problem: Problem, home: str, device: Any, backend: Any) -> Selection:
                 continue
             if kernel.only_when_named and backend is None:
                 reasons[id(kernel)] = f"backend {kernel.backend!r} runs only when named"
-            elif (refusal := kernel.refusal(problem, place)) is None:
+            elif (refusal := kernel.refusal(problem, place) or _cannot_move(kernel, home, place)) is None:
                 return kernel
             elif backend is not None:
                 raise refusal
@@ -69,7 +77,11 @@ def select(problem: Problem, home: str, device: Any, backend: Any) -> Selection:
     if chosen is None and backend is not None:
         raise ArgumentError(f"backend={backend!r} has no kernel for this op on device {wanted!r}")
     if chosen is None:
-        why = registry.find_device(wanted).why_absent() or "; ".join(reasons.values()) or "it has no kernel for this op"
+        why = (
+            registry.find_device(wanted).why_absent()
+            or "; ".join(reasons.values())
+            or "it has no kernel for this op"
+        )
         fallback = f"device {wanted!r} cannot run this call: {why}"
         chosen, wanted = first_able("cpu"), "cpu"
         if chosen is None:
@@ -78,6 +90,8 @@ def select(problem: Problem, home: str, device: Any, backend: Any) -> Selection:
     def why_not(kernel: Kernel) -> str:
         if kernel.device not in (kind, chosen.device):
             return f"the call is for {kind}"
-        return reasons.get(id(kernel)) or (f"backend={backend!r} was named" if backend else "its priority is lower")
+        return reasons.get(id(kernel)) or (
+            f"backend={backend!r} was named" if backend else "its priority is lower"
+        )
 
     return Selection(chosen, wanted, tuple((k, why_not(k)) for k in rows if k is not chosen), fallback)

@@ -56,7 +56,9 @@ class CupyArrays(Library):
         compact = array[tuple(slice(None, None if stride else 1) for stride in array.strides)]
         with cupy.cuda.Device(_ordinal(device)):
             uploaded = cupy.asarray(np.asarray(compact, order="C"))
-        return uploaded if uploaded.size == math.prod(array.shape) else cupy.broadcast_to(uploaded, array.shape)
+        return (
+            uploaded if uploaded.size == math.prod(array.shape) else cupy.broadcast_to(uploaded, array.shape)
+        )
 
     def from_dlpack(self, array: Any) -> Any:
         return cupy.from_dlpack(array)
@@ -74,7 +76,9 @@ class CupyArrays(Library):
 
     def fresh_seed(self, array: Any) -> Any:
         if self.is_capturing(array):
-            raise StateError("seed=None would freeze one pattern into the CUDA graph: pass a 0-d CuPy array as seed")
+            raise StateError(
+                "seed=None would freeze one pattern into the CUDA graph: pass a 0-d CuPy array as seed"
+            )
         return super().fresh_seed(array)
 
 

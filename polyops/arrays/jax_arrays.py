@@ -55,7 +55,11 @@ class JaxArrays(Library):
         dtype = jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtypes.from_any(result.dtype)))
         if self.device(like) == "cpu":
             (device,) = like.devices()
-            return jax.device_put(np.asarray(result).astype(dtype, copy=False), device if like.committed else None, may_alias=True)
+            return jax.device_put(
+                np.asarray(result).astype(dtype, copy=False),
+                device if like.committed else None,
+                may_alias=True,
+            )
         import cupy
 
         with result.device:

@@ -28,8 +28,17 @@ def _signature(tensor: Any) -> Hashable:
     try:
         strides = tensor.stride()
     except RuntimeError:
-        raise ArgumentTypeError(f"a tensor of layout {tensor.layout} is not supported: make it dense") from None
-    return tensor.shape, strides, tensor.dtype, tensor.device, tensor.requires_grad and _is_grad_enabled(), tensor.is_neg()
+        raise ArgumentTypeError(
+            f"a tensor of layout {tensor.layout} is not supported: make it dense"
+        ) from None
+    return (
+        tensor.shape,
+        strides,
+        tensor.dtype,
+        tensor.device,
+        tensor.requires_grad and _is_grad_enabled(),
+        tensor.is_neg(),
+    )
 
 
 def _torch_dtype(dtype: np.dtype) -> Any:
@@ -52,7 +61,9 @@ class TorchTensors(Library):
 
     def device(self, array: Any) -> str:
         if array.device.type not in ("cpu", "cuda"):
-            raise ArgumentError(f"a tensor on device {str(array.device)!r} is not supported: move it to the CPU or CUDA")
+            raise ArgumentError(
+                f"a tensor on device {str(array.device)!r} is not supported: move it to the CPU or CUDA"
+            )
         return str(array.device) if array.is_cuda else "cpu"
 
     def is_direct(self, array: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyops.backends.spec import Access, Layout, Step
-from polyops.dtypes import BOOL, FLOATS, INT64, UINT32
+from polyops.dtypes import BOOL, FLOAT32, FLOATS, INT64, UINT32
 from polyops.formulas.base import Sums
 from polyops.lanes import Ramp, Value, Values, concatenate, constant, maximum, minimum, when, where
 from polyops.lanes.target import Target
@@ -38,7 +38,7 @@ class Job:
         self.out = next((operand for operand in elements if operand.written), None)
         self._words = {name: (position, dtype) for position, (name, dtype) in enumerate(layout.words)}
 
-    # Each device supplies these five.
+    # Each device supplies these three.
 
     def word_bits(self, position: int) -> Value:
         raise NotImplementedError
@@ -47,12 +47,6 @@ class Job:
         raise NotImplementedError
 
     def put(self, address: Value, bits: Value, live: Value | None) -> None:
-        raise NotImplementedError
-
-    def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
-        raise NotImplementedError
-
-    def round_to_half(self, value: Value, dtype: np.dtype) -> Value:
         raise NotImplementedError
 
     # Addresses
@@ -99,7 +93,9 @@ class Job:
 
     # Loads and stores. `live` has one lane for the whole vector, or one for each value.
 
-    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
+    def read_bits(
+        self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None
+    ) -> Value:
         bits, whole = operand.bits, live is None or live.lanes == 1
         if operand.lane_step is Step.ZERO or self.lanes == 1:
             return self.fetch(bits, self.address(operand, row, column), 1, None if live is None else live[0])
@@ -109,7 +105,9 @@ class Job:
 
     def gather(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
         addresses = enumerate(self.lane_addresses(operand, row, column))
-        return concatenate([self.fetch(operand.bits, at, 1, None if live is None else live[i]) for i, at in addresses])
+        return concatenate(
+            [self.fetch(operand.bits, at, 1, None if live is None else live[i]) for i, at in addresses]
+        )
 
     def write_bits(
         self, operand: Access, row: Values, column: Ramp | None, bits: Value, live: Value | None = None
@@ -119,7 +117,9 @@ class Job:
         else:
             self.scatter(operand, row, column, bits, live)
 
-    def scatter(self, operand: Access, row: Values, column: Ramp | None, bits: Value, live: Value | None = None) -> None:
+    def scatter(
+        self, operand: Access, row: Values, column: Ramp | None, bits: Value, live: Value | None = None
+    ) -> None:
         for lane, address in enumerate(self.lane_addresses(operand, row, column)):
             self.put(address, bits[lane], None if live is None else live[lane])
 
@@ -128,7 +128,11 @@ class Job:
         assert dtype is not None
         if dtype == BOOL:
             return (bits != 0).astype(operand.read_as)
-        value = self.widen_half(bits, dtype) if dtype in FLOATS and dtype.itemsize == 2 else bits.view(dtype)
+        value = (
+            self.target.widen_half(bits, dtype)
+            if dtype in FLOATS and dtype.itemsize == 2
+            else bits.view(dtype)
+        )
         return value.astype(operand.read_as)
 
     def encode(self, operand: Access, value: Value) -> Value:
@@ -137,7 +141,7 @@ class Job:
         if dtype == BOOL:
             return (value != 0).astype(operand.bits)
         if dtype in FLOATS and dtype.itemsize == 2:
-            return self.round_to_half(value, dtype)
+            return self.target.round_to_half(value.astype(FLOAT32), dtype)
         return value.astype(dtype).view(operand.bits)
 
     def _index(self, operand: Access, row: Values, column: Ramp | None) -> Ramp | Value:
@@ -150,7 +154,9 @@ class Job:
         return concatenate(list(self.lane_addresses(operand, row, column)))
 
     def _look_up(self, operand: Access, addresses: Value) -> Value:
-        return self.decode(operand, concatenate([self.fetch(operand.bits, at, 1, None) for at in addresses.split()]))
+        return self.decode(
+            operand, concatenate([self.fetch(operand.bits, at, 1, None) for at in addresses.split()])
+        )
 
     # The formula's steps
 
@@ -185,7 +191,9 @@ class Job:
         """The element at the formula's `pick`, or 0 if that is not among this row's columns."""
         source, column = self.inputs[0], row.pick - row["@column"]
         inside = (column >= row.start) & (column < row.stop)
-        starts = concatenate(list(self.lane_addresses(source, row, None))) if self.layout.across else row["@x"]
+        starts = (
+            concatenate(list(self.lane_addresses(source, row, None))) if self.layout.across else row["@x"]
+        )
         offsets = where(inside, column, row.start) * self.word(f"{source.name}.column0")
         return where(inside, self._look_up(source, starts + offsets), 0)
 
@@ -228,7 +236,9 @@ class Job:
         return Values(row, **{"peak": peak, **self.formula.finish(self.scope(row), peak, sums)})
 
     def write_results(self, summary: Values, live: Value | None = None) -> None:
-        results = [operand for operand in self.layout.operands if operand.role is Role.ROW and operand.written]
+        results = [
+            operand for operand in self.layout.operands if operand.role is Role.ROW and operand.written
+        ]
         with when(constant(True, BOOL) if live is None else live):
             for operand in results:
                 bits = self.encode(operand, summary[operand.name].spread(self.row_lanes))

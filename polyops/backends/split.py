@@ -37,7 +37,9 @@ def split(work: Work, part: int) -> Stages:
         for name, dtype in statistics(formula).items():
             strides = shapes.contiguous_strides(rows, dtype.itemsize)
             columns = (0,) * column_rank
-            walks.append(Walk(prefix + name, dtype, dtype, Role.ROW, True, "@workspace", used, strides, columns))
+            walks.append(
+                Walk(prefix + name, dtype, dtype, Role.ROW, True, "@workspace", used, strides, columns)
+            )
             used += -(-math.prod(rows) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return walks
 
@@ -48,7 +50,9 @@ def split(work: Work, part: int) -> Stages:
 
     per_row = [replace(walk, columns=(0,)) for walk in work.walks if walk.role is not Role.ELEMENT]
     as_elements = [
-        replace(w, role=Role.ELEMENT, written=False, rows=w.rows[:at] + w.rows[at + 1 :], columns=(w.rows[at],))
+        replace(
+            w, role=Role.ELEMENT, written=False, rows=w.rows[:at] + w.rows[at + 1 :], columns=(w.rows[at],)
+        )
         for w in partials
     ]
     walks = (*as_elements, *per_row, *merged)

@@ -79,7 +79,9 @@ class Work:
 
         walks = [replace(walk, rows=inserted(walk.rows, 0)) for walk in self.walks]
         strides = inserted((0,) * len(self.rows), part)
-        walks.append(Walk("part_start", None, INT64, Role.ROW, False, None, 0, strides, (0,) * len(self.columns)))
+        walks.append(
+            Walk("part_start", None, INT64, Role.ROW, False, None, 0, strides, (0,) * len(self.columns))
+        )
         return replace(self, walks=tuple(walks), rows=inserted(self.rows, -(-self.length // part)), part=part)
 
 
@@ -114,7 +116,9 @@ def _walks(problem: Problem, formula: Formula) -> list[tuple[Walk, Shape]]:
 def _constants(problem: Problem, formula: Formula) -> dict[str, tuple[np.dtype, Any]]:
     real = problem.compute if problem.compute.kind == "f" else FLOAT64
     constants = formula.constants(problem) | {
-        f"{operand.name}.step": operand.info.strides[0] for operand in problem.inputs if operand.role is Role.TABLE
+        f"{operand.name}.step": operand.info.strides[0]
+        for operand in problem.inputs
+        if operand.role is Role.TABLE
     }
     return {name: (real if isinstance(value, float) else INT64, value) for name, value in constants.items()}
 
@@ -140,7 +144,9 @@ def work_for(problem: Problem) -> Work:
     if elementwise and rows:
         columns = [rows.pop()]
     batch_invariant = shapes.is_last_axis(problem.axes, problem.shape)
-    across = bool(rows) and (not columns or (not batch_invariant and distance(rows[-1]) < distance(columns[-1])))
+    across = bool(rows) and (
+        not columns or (not batch_invariant and distance(rows[-1]) < distance(columns[-1]))
+    )
     single: list[Dimension] = [(1, (0,) * len(walks))]
     rows, columns = rows or single, columns or single
 

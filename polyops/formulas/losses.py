@@ -19,7 +19,11 @@ class Labelled(Formula):
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         classes = problem.options.get("classes", problem.length)
-        return {**super().constants(problem), "ignore_index": problem.options["ignore_index"], "classes": classes}
+        return {
+            **super().constants(problem),
+            "ignore_index": problem.options["ignore_index"],
+            "classes": classes,
+        }
 
     def is_ignored(self, at: Values) -> Value:
         ignored = at.labels.astype(INT64) == at.ignore_index

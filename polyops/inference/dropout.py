@@ -29,20 +29,36 @@ def _seeding(seed: ArrayInfo | None, source: int) -> tuple[tuple[Operand, ...], 
     if seed is None:
         return (), {"seed": UINT64, "offset": UINT64}
     if seed.shape or seed.dtype not in (INT64, UINT64):
-        raise ArgumentTypeError(f"an array as seed must be a 0-d int64 or uint64, not {seed.dtype} of shape {seed.shape}")
+        raise ArgumentTypeError(
+            f"an array as seed must be a 0-d int64 or uint64, not {seed.dtype} of shape {seed.shape}"
+        )
     return (Operand("seed", seed, source, Role.ROW, exact=True, keyword=True),), {"offset": UINT64}
 
 
 def copy(op: str, x: ArrayInfo, mask_shape: Shape | None, dtype: Any) -> Problem:
     _check_mask("dy", checks.real_array("x", x), mask_shape)
     compute, result = checks.float_dtypes(x, dtype)
-    return Problem("copy", x.shape, (), x.dtype, compute, (Operand("x", x, 0),), (checks.output(x.shape, result),))
+    return Problem(
+        "copy", x.shape, (), x.dtype, compute, (Operand("x", x, 0),), (checks.output(x.shape, result),)
+    )
 
 
-def dropout(op: str, x: ArrayInfo, seed: ArrayInfo | None, ratio: float, mask_shape: Shape | None, dtype: Any) -> Problem:
+def dropout(
+    op: str, x: ArrayInfo, seed: ArrayInfo | None, ratio: float, mask_shape: Shape | None, dtype: Any
+) -> Problem:
     plain = copy(op, x, mask_shape, dtype)
     seeds, scalars = _seeding(seed, 1)
-    return Problem(op, x.shape, (), x.dtype, plain.compute, plain.inputs + seeds, plain.results, {"ratio": ratio}, scalars)
+    return Problem(
+        op,
+        x.shape,
+        (),
+        x.dtype,
+        plain.compute,
+        plain.inputs + seeds,
+        plain.results,
+        {"ratio": ratio},
+        scalars,
+    )
 
 
 def softmax_dropout(
@@ -64,4 +80,6 @@ def softmax_dropout(
     upstream = (checks.same_shape("dy", dy, x.shape, 1),) if op.endswith("_grad") else ()
     inputs = (Operand("x", x, 0), *upstream, *checks.mask(where, x.shape, 2), *seeds)
     options = {"ratio": ratio, **masking_options(x.shape, axes, compute, scale, causal)}
-    return Problem(op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), options, scalars)
+    return Problem(
+        op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), options, scalars
+    )

@@ -26,19 +26,27 @@ def _integers(name: str, labels: ArrayInfo | None) -> ArrayInfo:
 def class_axis(shape: Shape, axis: Any) -> int:
     axes = shapes.canonical_axes(axis, shape)
     if len(axes) != 1 or not shape[axes[0]]:
-        raise ArgumentError(f"logits need one class axis with at least one class, but have shape {shape} and axis={axis!r}")
+        raise ArgumentError(
+            f"logits need one class axis with at least one class, but have shape {shape} and axis={axis!r}"
+        )
     return axes[0]
 
 
-def _labelled(op: str, logits: ArrayInfo, name: str, labels: ArrayInfo | None, axis: Any, ignore_index: Any) -> Problem:
+def _labelled(
+    op: str, logits: ArrayInfo, name: str, labels: ArrayInfo | None, axis: Any, ignore_index: Any
+) -> Problem:
     """The problem so far: logits and labels in, nothing out."""
     axes = (class_axis(checks.real_array("logits", logits).shape, axis),)
     labels, rows = _integers(name, labels), shapes.reduced_shape(logits.shape, axes)
     if labels.shape != rows:
-        raise ArgumentError(f"{name} has shape {labels.shape}, but logits of shape {logits.shape} need shape {rows}")
+        raise ArgumentError(
+            f"{name} has shape {labels.shape}, but logits of shape {logits.shape} need shape {rows}"
+        )
     inputs = Operand("x", logits, 0), Operand("labels", labels, 1, Role.ROW, exact=True)
     options = {"ignore_index": checked_ignore_index(ignore_index)}
-    return Problem(op, logits.shape, axes, logits.dtype, checks.float_dtypes(logits, None)[0], inputs, (), options)
+    return Problem(
+        op, logits.shape, axes, logits.dtype, checks.float_dtypes(logits, None)[0], inputs, (), options
+    )
 
 
 def _weight_table(weight: ArrayInfo | None, classes: int, source: int) -> tuple[Operand, ...]:
@@ -71,7 +79,9 @@ def cross_entropy(
     inputs = problem.inputs + _weight_table(weight, problem.length, 2)
     if weight is not None and smoothing:
         trailing = len(logits.shape) - 1 - problem.axes[0]
-        along_classes = ArrayInfo(weight.shape + (1,) * trailing, weight.strides + (0,) * trailing, weight.dtype)
+        along_classes = ArrayInfo(
+            weight.shape + (1,) * trailing, weight.strides + (0,) * trailing, weight.dtype
+        )
         inputs += (Operand("class_weight", along_classes, 2, keyword=True),)
     if op == "cross_entropy":
         results: tuple[Operand, ...] = (checks.row_result("loss", rows, _row_dtype(problem, dtype)),)
@@ -88,11 +98,18 @@ def cross_entropy(
     return replace(problem, inputs=inputs, results=results, options=options, scalars=scalars)
 
 
-def label_weight_sum(op: str, labels: ArrayInfo, weight: ArrayInfo | None, classes: int, ignore_index: Any) -> Problem:
+def label_weight_sum(
+    op: str, labels: ArrayInfo, weight: ArrayInfo | None, classes: int, ignore_index: Any
+) -> Problem:
     inputs = Operand("labels", _integers("labels", labels), 0, exact=True), *_weight_table(weight, classes, 1)
     options = {"ignore_index": checked_ignore_index(ignore_index), "classes": classes}
-    axes, results = shapes.canonical_axes(None, labels.shape), (checks.row_result("result", (), dtypes.FLOAT64),)
-    return Problem("label_weight_sum", labels.shape, axes, labels.dtype, dtypes.FLOAT64, inputs, results, options)
+    axes, results = (
+        shapes.canonical_axes(None, labels.shape),
+        (checks.row_result("result", (), dtypes.FLOAT64),),
+    )
+    return Problem(
+        "label_weight_sum", labels.shape, axes, labels.dtype, dtypes.FLOAT64, inputs, results, options
+    )
 
 
 def loss_total(op: str, losses: ArrayInfo, divisor: ArrayInfo | None, dtype: Any) -> Problem:
@@ -102,18 +119,28 @@ def loss_total(op: str, losses: ArrayInfo, divisor: ArrayInfo | None, dtype: Any
     return Problem("loss_total", losses.shape, axes, losses.dtype, dtypes.FLOAT64, inputs, results)
 
 
-def _tokens(op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any) -> Problem:
+def _tokens(
+    op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any
+) -> Problem:
     problem = _labelled(op, logits, "ids", ids, -1, ignore_index)
     temperature = checks.positive("temperature", temperature, problem.compute)
     return replace(problem, options={**problem.options, "temperature": temperature})
 
 
 def token_logprobs(
-    op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any, entropy: Any, dtype: Any
+    op: str,
+    logits: ArrayInfo,
+    ids: ArrayInfo | None,
+    temperature: Any,
+    ignore_index: Any,
+    entropy: Any,
+    dtype: Any,
 ) -> Problem:
     problem = _tokens(op, logits, ids, temperature, ignore_index)
     rows, dtype = logits.shape[:-1], _row_dtype(problem, dtype)
-    entropies = (checks.row_result("entropy", rows, dtype, keyword=True),) * checks.flag("return_entropy", entropy)
+    entropies = (checks.row_result("entropy", rows, dtype, keyword=True),) * checks.flag(
+        "return_entropy", entropy
+    )
     return replace(problem, results=(checks.row_result("logprob", rows, dtype), *entropies))
 
 
@@ -131,4 +158,6 @@ def token_logprobs_grad(
     inputs = (*problem.inputs, checks.per_row("dlogprob", dlogprob, rows, 2))
     if dentropy is not None:
         inputs += (replace(checks.per_row("dentropy", dentropy, rows, 3), keyword=True),)
-    return replace(problem, inputs=inputs, results=(checks.output(logits.shape, checks.float_dtypes(logits, dtype)[1]),))
+    return replace(
+        problem, inputs=inputs, results=(checks.output(logits.shape, checks.float_dtypes(logits, dtype)[1]),)
+    )

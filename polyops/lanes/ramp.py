@@ -30,11 +30,12 @@ class Ramp:
     def _offsets(self) -> range:
         return range(self.offset, self.offset + self.lanes)
 
-    def _distance_to(self, index: Value) -> Value:
+    def distance_to(self, index: Value) -> Value:
+        """`index - base` as an int32, which saturates where that changes no comparison."""
         return minimum(maximum(index - self.base, -1), 2**31 - 1).astype(INT32)
 
     def __eq__(self, index: Value) -> Value:  # type: ignore[override]
-        return self._distance_to(index) == constant(self._offsets(), INT32)
+        return self.distance_to(index) == constant(self._offsets(), INT32)
 
     def __lt__(self, index: Value) -> Value:
-        return self._distance_to(index) > constant(self._offsets(), INT32)
+        return self.distance_to(index) > constant(self._offsets(), INT32)

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
+    import numpy as np
     from llvmlite import ir
 
     from polyops.lanes.value import Value
@@ -24,6 +25,12 @@ class Target(Protocol):
     def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value: ...
 
     def hardware_exp2(self, power: Value) -> Value | None: ...
+
+    def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
+        """The bits of a 16-bit float, as float32."""
+
+    def round_to_half(self, value: Value, dtype: np.dtype) -> Value:
+        """The bits of the 16-bit float nearest to a float32."""
 
 
 _active: ContextVar[tuple[ir.IRBuilder, Target]] = ContextVar("active")

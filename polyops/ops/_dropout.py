@@ -9,14 +9,29 @@ from polyops.masks import DropoutMask
 from polyops.ops._softmax import softmax
 
 
-def _apply(op: str, x: Array, mask: DropoutMask, shape: Any, device: Any, backend: Any, out: Array, dtype: Any) -> Array:
+def _apply(
+    op: str, x: Array, mask: DropoutMask, shape: Any, device: Any, backend: Any, out: Array, dtype: Any
+) -> Array:
     if not mask.training:
         return dispatch((op, infer.copy, (shape, dtype), device, backend), (x,), out)
     seed_array, scalars = mask.kernel_arguments()
-    return dispatch((op, infer.dropout, (mask.ratio, shape, dtype), device, backend), (x, seed_array), out, scalars)
+    return dispatch(
+        (op, infer.dropout, (mask.ratio, shape, dtype), device, backend), (x, seed_array), out, scalars
+    )
 
 
-def dropout(x: Array, ratio: float = 0.5, *, seed: Any = None, offset: int = 0, training: bool = True, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> tuple[Array, DropoutMask]:
+def dropout(
+    x: Array,
+    ratio: float = 0.5,
+    *,
+    seed: Any = None,
+    offset: int = 0,
+    training: bool = True,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> tuple[Array, DropoutMask]:
     """Sets each element to exactly 0 with probability `ratio`, and scales the rest by 1 / (1 - ratio).
 
     Returns the result and the mask that `dropout_grad` needs. An element's fate depends only on `seed`,
@@ -34,7 +49,15 @@ def dropout(x: Array, ratio: float = 0.5, *, seed: Any = None, offset: int = 0, 
     return y, mask
 
 
-def dropout_grad(dy: Array, mask: DropoutMask, *, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def dropout_grad(
+    dy: Array,
+    mask: DropoutMask,
+    *,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """dy / (1 - ratio) where `dropout` kept the element, and exactly 0 where it did not.
 
     The mask records the ratio, the pattern and whether cuDNN drew it.
@@ -47,13 +70,35 @@ def dropout_grad(dy: Array, mask: DropoutMask, *, device: str | None = None, bac
     return _apply("dropout_grad", dy, mask, mask.shape, device, backend, out, dtype)
 
 
-def _apply_fused(op: str, arrays: tuple[Array, ...], mask: DropoutMask, options: tuple[Any, ...], device: Any, backend: Any, out: Array) -> Array:
+def _apply_fused(
+    op: str,
+    arrays: tuple[Array, ...],
+    mask: DropoutMask,
+    options: tuple[Any, ...],
+    device: Any,
+    backend: Any,
+    out: Array,
+) -> Array:
     seed_array, scalars = mask.kernel_arguments()
     request = (op, infer.softmax_dropout, (mask.ratio if mask.training else 0.0, *options), device, backend)
     return dispatch(request, (*arrays, seed_array), out, scalars)
 
 
-def softmax_dropout(x: Array, ratio: float, *, seed: Any = None, offset: int = 0, training: bool = True, scale: float = 1.0, where: Array = None, causal: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> tuple[Array, DropoutMask]:
+def softmax_dropout(
+    x: Array,
+    ratio: float,
+    *,
+    seed: Any = None,
+    offset: int = 0,
+    training: bool = True,
+    scale: float = 1.0,
+    where: Array = None,
+    causal: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> tuple[Array, DropoutMask]:
     """`dropout(softmax(x))` along the last axis in one pass, with the pattern that `dropout` gives this seed.
 
     Returns the result and the mask. The keywords and the edge cases are those of the two ops.
@@ -63,14 +108,30 @@ def softmax_dropout(x: Array, ratio: float, *, seed: Any = None, offset: int = 0
     """
     mask = masks.draw("softmax_dropout", x, ratio, seed, offset, training, None)
     if mask.training:
-        y = _apply_fused("softmax_dropout", (x, None, where), mask, (None, scale, causal, dtype), device, backend, out)
+        y = _apply_fused(
+            "softmax_dropout", (x, None, where), mask, (None, scale, causal, dtype), device, backend, out
+        )
     else:
-        y = softmax(x, scale=scale, where=where, causal=causal, device=device, backend=backend, out=out, dtype=dtype)
+        y = softmax(
+            x, scale=scale, where=where, causal=causal, device=device, backend=backend, out=out, dtype=dtype
+        )
     mask.shape = tuple(y.shape)
     return y, mask
 
 
-def softmax_dropout_grad(x: Array, dy: Array, mask: DropoutMask, *, scale: float = 1.0, where: Array = None, causal: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def softmax_dropout_grad(
+    x: Array,
+    dy: Array,
+    mask: DropoutMask,
+    *,
+    scale: float = 1.0,
+    where: Array = None,
+    causal: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """`softmax_grad(softmax(x), dropout_grad(dy, mask))` in one pass. `x` is the forward op's input.
 
     It is 0 for masked elements, and for a row with nothing kept.

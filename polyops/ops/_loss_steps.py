@@ -15,7 +15,11 @@ from polyops.inference import losses as infer
 
 def _class_count(logits: Array, axis: Any) -> int:
     shape = logits.shape if hasattr(logits, "shape") else library_of(logits).direct(logits).shape
-    return shape[axis] if type(axis) is int and -len(shape) <= axis < len(shape) and shape[axis] else shape[infer.class_axis(tuple(shape), axis)]
+    return (
+        shape[axis]
+        if type(axis) is int and -len(shape) <= axis < len(shape) and shape[axis]
+        else shape[infer.class_axis(tuple(shape), axis)]
+    )
 
 
 def check_host_labels(op: str, name: str, logits: Array, labels: Array, axis: Any, ignore_index: Any) -> None:
@@ -59,12 +63,18 @@ class Loss:
             return None
         with naming(self.op):
             options = (_class_count(self.logits, self.axis), self.ignore_index)
-        return dispatch((self.op, infer.label_weight_sum, options, None, None), (self.labels, self.weight), None)
+        return dispatch(
+            (self.op, infer.label_weight_sum, options, None, None), (self.labels, self.weight), None
+        )
 
-    def _rows(self, dy: Array, divisor: Array, out: Array, dtype: Any, scalars: tuple[float, ...] = ()) -> Any:
+    def _rows(
+        self, dy: Array, divisor: Array, out: Array, dtype: Any, scalars: tuple[float, ...] = ()
+    ) -> Any:
         options = (self.axis, self.ignore_index, self.label_smoothing, dtype)
         arrays = (self.logits, self.labels, self.weight, dy, divisor)
-        return dispatch((self.op, infer.cross_entropy, options, self.device, self.backend), arrays, out, scalars)
+        return dispatch(
+            (self.op, infer.cross_entropy, options, self.device, self.backend), arrays, out, scalars
+        )
 
     def reduced(self, rows: Array, out: Array, dtype: Any) -> Array:
         if self.reduction == "none":

@@ -7,7 +7,20 @@ from polyops.inference import losses as infer
 from polyops.ops._loss_steps import Loss, check_host_labels
 
 
-def cross_entropy(logits: Array, labels: Array, axis: int = -1, *, weight: Array = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "mean", device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def cross_entropy(
+    logits: Array,
+    labels: Array,
+    axis: int = -1,
+    *,
+    weight: Array = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """-(1 - e) * w[label] * logp[label] - e / classes * sum(w * logp), for logp = log_softmax(logits, axis).
 
     e is `label_smoothing` and w is `weight`, as in PyTorch. `reduction` is "none", "sum", or "mean", which
@@ -19,11 +32,36 @@ def cross_entropy(logits: Array, labels: Array, axis: int = -1, *, weight: Array
     >>> ops.cross_entropy([[0.0, np.log(3)]], [1], label_smoothing=0.1).round(4)
     np.float64(0.3426)
     """
-    loss = Loss("cross_entropy", logits, labels, axis, weight, ignore_index, label_smoothing, reduction, device, backend)
+    loss = Loss(
+        "cross_entropy",
+        logits,
+        labels,
+        axis,
+        weight,
+        ignore_index,
+        label_smoothing,
+        reduction,
+        device,
+        backend,
+    )
     return loss.value(out, dtype)
 
 
-def cross_entropy_grad(logits: Array, labels: Array, dy: Array, axis: int = -1, *, weight: Array = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "mean", device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def cross_entropy_grad(
+    logits: Array,
+    labels: Array,
+    dy: Array,
+    axis: int = -1,
+    *,
+    weight: Array = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """The gradient of `cross_entropy`: dy * (softmax(logits) * sum(t) - t), for the weighted, smoothed target t.
 
     `dy`, a scalar or one value per row, multiplies the gradient before it is rounded, so a loss scale
@@ -32,11 +70,36 @@ def cross_entropy_grad(logits: Array, labels: Array, dy: Array, axis: int = -1, 
     >>> ops.cross_entropy_grad([[0.0, np.log(3)]], [1], 1.0)
     array([[ 0.25, -0.25]])
     """
-    loss = Loss("cross_entropy_grad", logits, labels, axis, weight, ignore_index, label_smoothing, reduction, device, backend)
+    loss = Loss(
+        "cross_entropy_grad",
+        logits,
+        labels,
+        axis,
+        weight,
+        ignore_index,
+        label_smoothing,
+        reduction,
+        device,
+        backend,
+    )
     return loss.gradient(dy, out, dtype)
 
 
-def cross_entropy_and_grad(logits: Array, labels: Array, axis: int = -1, *, weight: Array = None, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "mean", dy: Array = 1.0, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> tuple[Array, Array]:
+def cross_entropy_and_grad(
+    logits: Array,
+    labels: Array,
+    axis: int = -1,
+    *,
+    weight: Array = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    dy: Array = 1.0,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> tuple[Array, Array]:
     """`cross_entropy` and `cross_entropy_grad` from one read of the logits.
 
     `out` and `dtype` are the gradient's. With `out=logits` it needs no memory of their size.
@@ -45,12 +108,34 @@ def cross_entropy_and_grad(logits: Array, labels: Array, axis: int = -1, *, weig
     >>> loss.round(4), dlogits
     (np.float64(0.2877), array([[ 0.25, -0.25]]))
     """
-    loss = Loss("cross_entropy_and_grad", logits, labels, axis, weight, ignore_index, label_smoothing, reduction, device, backend)
+    loss = Loss(
+        "cross_entropy_and_grad",
+        logits,
+        labels,
+        axis,
+        weight,
+        ignore_index,
+        label_smoothing,
+        reduction,
+        device,
+        backend,
+    )
     rows, dlogits = loss.gradient(dy, out, dtype)
     return loss.reduced(rows, None, None), dlogits
 
 
-def token_logprobs(logits: Array, ids: Array, *, temperature: float = 1.0, ignore_index: int = -100, return_entropy: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def token_logprobs(
+    logits: Array,
+    ids: Array,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """log_softmax(logits / temperature) at `ids` on the last axis, from one read of the logits.
 
     With `return_entropy` it returns that and each row's entropy, -sum(p * log p), in which a probability of
@@ -66,7 +151,20 @@ def token_logprobs(logits: Array, ids: Array, *, temperature: float = 1.0, ignor
     return dispatch(("token_logprobs", infer.token_logprobs, options, device, backend), (logits, ids), out)
 
 
-def token_logprobs_grad(logits: Array, ids: Array, dlogprob: Array, dentropy: Array = None, *, temperature: float = 1.0, ignore_index: int = -100, return_entropy: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def token_logprobs_grad(
+    logits: Array,
+    ids: Array,
+    dlogprob: Array,
+    dentropy: Array = None,
+    *,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """(dlogprob * (onehot(ids) - p) - dentropy * p * (log p + entropy)) / temperature
 
     `dlogprob` and `dentropy` are scalars or one value per row, and multiply before rounding. An ignored
@@ -76,5 +174,11 @@ def token_logprobs_grad(logits: Array, ids: Array, dlogprob: Array, dentropy: Ar
     array([[-0.25,  0.25]])
     """
     check_host_labels("token_logprobs_grad", "ids", logits, ids, -1, ignore_index)
-    request = ("token_logprobs_grad", infer.token_logprobs_grad, (temperature, ignore_index, dtype), device, backend)
+    request = (
+        "token_logprobs_grad",
+        infer.token_logprobs_grad,
+        (temperature, ignore_index, dtype),
+        device,
+        backend,
+    )
     return dispatch(request, (logits, ids, dlogprob, dentropy), out)

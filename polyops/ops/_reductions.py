@@ -7,7 +7,16 @@ from polyops.inference import reductions as infer
 from polyops.shapes import Axis
 
 
-def sum(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def sum(
+    x: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """The sum over `axis`, in an order that does not depend on the number of threads. Of nothing it is 0.
 
     Integers and booleans give int64 (uint64 if unsigned), or any integer `dtype`, exact modulo its range.
@@ -19,7 +28,17 @@ def sum(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | No
     return dispatch(request, (x,), out)
 
 
-def sum_grad(x: Array, dy: Array, axis: Axis = None, *, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def sum_grad(
+    x: Array,
+    dy: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """`dy` spread over the shape of `x`, whose values are not read.
 
     >>> ops.sum_grad(np.zeros(3), 2.0)
@@ -29,7 +48,16 @@ def sum_grad(x: Array, dy: Array, axis: Axis = None, *, keepdims: bool = False, 
     return dispatch(request, (x, dy), out)
 
 
-def mean(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def mean(
+    x: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """sum(x) / n over `axis`. Of nothing it is NaN.
 
     Integers and booleans are summed exactly, without wrapping, and give float64.
@@ -41,7 +69,17 @@ def mean(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | N
     return dispatch(request, (x,), out)
 
 
-def mean_grad(x: Array, dy: Array, axis: Axis = None, *, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def mean_grad(
+    x: Array,
+    dy: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """dy / n spread over the shape of `x`, whose values are not read.
 
     >>> ops.mean_grad(np.zeros(4), 2.0)
@@ -51,7 +89,17 @@ def mean_grad(x: Array, dy: Array, axis: Axis = None, *, keepdims: bool = False,
     return dispatch(request, (x, dy), out)
 
 
-def sum_squares(x: Array, axis: Axis = None, *, average: bool = False, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def sum_squares(
+    x: Array,
+    axis: Axis = None,
+    *,
+    average: bool = False,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """sum(x * x) over `axis`, divided by n if `average`. Of nothing it is 0, or NaN as an average.
 
     Integers are squared in 64 bits, and then follow `sum` or `mean`.
@@ -63,7 +111,18 @@ def sum_squares(x: Array, axis: Axis = None, *, average: bool = False, keepdims:
     return dispatch(request, (x,), out)
 
 
-def sum_squares_grad(x: Array, dy: Array, axis: Axis = None, *, average: bool = False, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def sum_squares_grad(
+    x: Array,
+    dy: Array,
+    axis: Axis = None,
+    *,
+    average: bool = False,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """2 * x * dy, divided by n if `average`.
 
     >>> ops.sum_squares_grad([3.0, 4.0], 1.0)
@@ -73,7 +132,16 @@ def sum_squares_grad(x: Array, dy: Array, axis: Axis = None, *, average: bool = 
     return dispatch(request, (x, dy), out)
 
 
-def max(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def max(
+    x: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """The largest value over `axis`, or NaN if there is one. The maximum of nothing is an error.
 
     >>> ops.max([[1, 5], [3, 2]], axis=1)
@@ -83,7 +151,18 @@ def max(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | No
     return dispatch(request, (x,), out)
 
 
-def max_grad(x: Array, dy: Array, axis: Axis = None, *, ties: str = "split", keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def max_grad(
+    x: Array,
+    dy: Array,
+    axis: Axis = None,
+    *,
+    ties: str = "split",
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """`dy` at each maximum and 0 elsewhere; NaN for a row that holds one.
 
     `ties="split"` shares `dy` among equal maxima, and `ties="all"` gives each the whole.
@@ -95,7 +174,16 @@ def max_grad(x: Array, dy: Array, axis: Axis = None, *, ties: str = "split", kee
     return dispatch(request, (x, dy), out)
 
 
-def min(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def min(
+    x: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """The smallest value over `axis`, or NaN if there is one. The minimum of nothing is an error.
 
     >>> ops.min([[1, 5], [3, 2]], axis=1)
@@ -105,7 +193,18 @@ def min(x: Array, axis: Axis = None, *, keepdims: bool = False, device: str | No
     return dispatch(request, (x,), out)
 
 
-def min_grad(x: Array, dy: Array, axis: Axis = None, *, ties: str = "split", keepdims: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def min_grad(
+    x: Array,
+    dy: Array,
+    axis: Axis = None,
+    *,
+    ties: str = "split",
+    keepdims: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """`dy` at each minimum and 0 elsewhere; NaN for a row that holds one. `ties` is as in `max_grad`.
 
     >>> ops.min_grad([1.0, 1.0, 2.0], 1.0, ties="all")

@@ -7,7 +7,19 @@ from polyops.inference import softmax as infer
 from polyops.shapes import Axis
 
 
-def softmax(x: Array, axis: Axis = -1, *, algorithm: str = "accurate", scale: float = 1.0, where: Array = None, causal: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def softmax(
+    x: Array,
+    axis: Axis = -1,
+    *,
+    algorithm: str = "accurate",
+    scale: float = 1.0,
+    where: Array = None,
+    causal: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """exp(z) / sum(exp(z)) over `axis`, for z = scale * (x - max(x)). A tuple of axes is normalised jointly.
 
     `algorithm` is "accurate"; "fast", which subtracts no maximum and can overflow; or "log", which is
@@ -24,7 +36,20 @@ def softmax(x: Array, axis: Axis = -1, *, algorithm: str = "accurate", scale: fl
     return dispatch(("softmax", infer.softmax, options, device, backend), (x, where), out)
 
 
-def softmax_grad(y: Array, dy: Array, axis: Axis = -1, *, algorithm: str = "accurate", scale: float = 1.0, where: Array = None, causal: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def softmax_grad(
+    y: Array,
+    dy: Array,
+    axis: Axis = -1,
+    *,
+    algorithm: str = "accurate",
+    scale: float = 1.0,
+    where: Array = None,
+    causal: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """scale * y * (dy - sum(dy * y)), where `y` is the result of `softmax`. It is 0 wherever that masked.
 
     With `algorithm="log"` it is `log_softmax_grad`.
@@ -36,7 +61,18 @@ def softmax_grad(y: Array, dy: Array, axis: Axis = -1, *, algorithm: str = "accu
     return dispatch(("softmax_grad", infer.softmax_grad, options, device, backend), (y, dy, where), out)
 
 
-def log_softmax(x: Array, axis: Axis = -1, *, scale: float = 1.0, where: Array = None, causal: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def log_softmax(
+    x: Array,
+    axis: Axis = -1,
+    *,
+    scale: float = 1.0,
+    where: Array = None,
+    causal: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """z - log(sum(exp(z))) over `axis`, for z = scale * (x - max(x)). The keywords are those of `softmax`.
 
     Results near 0 keep their relative precision. -inf and masked elements give -inf. A row holding NaN or
@@ -49,7 +85,19 @@ def log_softmax(x: Array, axis: Axis = -1, *, scale: float = 1.0, where: Array =
     return dispatch(("log_softmax", infer.softmax, options, device, backend), (x, where), out)
 
 
-def log_softmax_grad(y: Array, dy: Array, axis: Axis = -1, *, scale: float = 1.0, where: Array = None, causal: bool = False, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def log_softmax_grad(
+    y: Array,
+    dy: Array,
+    axis: Axis = -1,
+    *,
+    scale: float = 1.0,
+    where: Array = None,
+    causal: bool = False,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """scale * (dy - exp(y) * sum(dy)), where `y` is the result of `log_softmax`.
 
     It is 0 wherever that masked, and `dy` there is left out of the sum.
@@ -61,7 +109,17 @@ def log_softmax_grad(y: Array, dy: Array, axis: Axis = -1, *, scale: float = 1.0
     return dispatch(("log_softmax_grad", infer.softmax_grad, options, device, backend), (y, dy, where), out)
 
 
-def logsumexp(x: Array, axis: Axis = None, *, keepdims: bool = False, where: Array = None, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def logsumexp(
+    x: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: Array = None,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """log(sum(exp(x))) over `axis`, without overflow, of the elements where `where` is True.
 
     Of nothing, or of only -inf, it is -inf. With a +inf it is +inf, and with a NaN it is NaN.
@@ -72,7 +130,18 @@ def logsumexp(x: Array, axis: Axis = None, *, keepdims: bool = False, where: Arr
     return dispatch(("logsumexp", infer.logsumexp, (axis, keepdims, dtype), device, backend), (x, where), out)
 
 
-def logsumexp_grad(x: Array, dy: Array, axis: Axis = None, *, keepdims: bool = False, where: Array = None, device: str | None = None, backend: str | None = None, out: Array = None, dtype: Any = None,) -> Array:
+def logsumexp_grad(
+    x: Array,
+    dy: Array,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    where: Array = None,
+    device: str | None = None,
+    backend: str | None = None,
+    out: Array = None,
+    dtype: Any = None,
+) -> Array:
     """dy * softmax(x), where `dy` has the shape of `logsumexp`'s result or is a scalar.
 
     It is 0 for masked elements and for a row of only -inf, and NaN for a row holding NaN or +inf.

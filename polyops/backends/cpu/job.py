@@ -30,12 +30,6 @@ class CpuJob(Job):
     def put(self, address: Value, bits: Value, live: Value | None) -> None:
         machine.store(address, bits)
 
-    def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
-        return machine.widen_half(bits, dtype)
-
-    def round_to_half(self, value: Value, dtype: np.dtype) -> Value:
-        return machine.round_to_half(value, dtype)
-
     def _lies_whole(self, operand: Access, row: Values, column: Ramp | None) -> Value | None:
         """Whether these lanes are side by side, for an operand where that varies from vector to vector."""
         if operand.lane_step is Step.RUNS and column is not None:
@@ -45,7 +39,9 @@ class CpuJob(Job):
             return row.last_lane == self.lanes - 1
         return None
 
-    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
+    def read_bits(
+        self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None
+    ) -> Value:
         whole = self._lies_whole(operand, row, column)
         if whole is None:
             return super().read_bits(operand, row, column)

@@ -30,7 +30,9 @@ def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], N
         claims = min(max(effort // _ELEMENTS_PER_CLAIM, helpers), 16 * helpers)
         return pool.shared(kernel, one.tasks, -(-one.tasks // claims), helpers)
     tasks, scratch = ctypes.c_int64(one.tasks), pool.scratch
-    return lambda words, shared: kernel(words, None, tasks, ctypes.c_void_p(shared) if shared else scratch.pointer)
+    return lambda words, shared: kernel(
+        words, None, tasks, ctypes.c_void_p(shared) if shared else scratch.pointer
+    )
 
 
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:

@@ -9,8 +9,8 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from polyops.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32
-from polyops.lanes import Value, constant, minimum, where
+from polyops.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16
+from polyops.lanes import Value, constant, halves, where
 from polyops.lanes.target import builder
 from polyops.lanes.value import llvm_type
 
@@ -79,34 +79,22 @@ class CpuTarget:
     def hardware_exp2(self, power: Value) -> None:
         return None
 
+    def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
+        if dtype == BFLOAT16:
+            return halves.widen_bfloat16(bits)
+        if not _has_half_instructions():
+            return halves.widen_float16(bits)
+        half = builder().bitcast(bits.llvm, _half_type(bits.lanes))
+        return Value(builder().fpext(half, llvm_type(FLOAT32, bits.lanes)), FLOAT32, bits.lanes)
+
+    def round_to_half(self, value: Value, dtype: np.dtype) -> Value:
+        if dtype == BFLOAT16:
+            return halves.round_to_bfloat16(value)
+        if not _has_half_instructions():
+            return halves.round_to_float16(value)
+        half = builder().fptrunc(value.llvm, _half_type(value.lanes))
+        return Value(builder().bitcast(half, llvm_type(UINT16, value.lanes)), UINT16, value.lanes)
+
 
 def _half_type(lanes: int) -> Any:
     return ir.HalfType() if lanes == 1 else ir.VectorType(ir.HalfType(), lanes)
-
-
-def widen_half(bits: Value, dtype: np.dtype) -> Value:
-    wide = bits.astype(UINT32)
-    if dtype == BFLOAT16:
-        return (wide << 16).view(FLOAT32)
-    if _has_half_instructions():
-        half = builder().bitcast(bits.llvm, _half_type(bits.lanes))
-        return Value(builder().fpext(half, llvm_type(FLOAT32, bits.lanes)), FLOAT32, bits.lanes)
-    magnitude = (wide & 0x7FFF) << 13
-    finite = (magnitude.view(FLOAT32) * 2.0**112).view(UINT32)
-    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | ((wide & 0x8000) << 16)).view(FLOAT32)
-
-
-def round_to_half(value: Value, dtype: np.dtype) -> Value:
-    """The bits of the nearest 16-bit float, ties to even."""
-    value = value.astype(FLOAT32)
-    bits = value.view(UINT32)
-    if dtype == BFLOAT16:
-        return where(value.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(UINT16)
-    if _has_half_instructions():
-        half = builder().fptrunc(value.llvm, _half_type(value.lanes))
-        return Value(builder().bitcast(half, llvm_type(UINT16, value.lanes)), UINT16, value.lanes)
-    magnitude = bits & 0x7FFFFFFF
-    subnormal = (magnitude.view(FLOAT32) + 0.5).view(UINT32) - 0x3F000000
-    normal = minimum((magnitude - (112 << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13, 0x7C00)
-    rounded = where(value.is_nan(), 0x7E00, where(magnitude < 113 << 23, subnormal, normal))
-    return (rounded | ((bits >> 16) & 0x8000)).astype(UINT16)

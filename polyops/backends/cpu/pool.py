@@ -79,12 +79,22 @@ def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) ->
     def run(words: bytes, shared_scratch: int) -> None:
         pool = _pool
         if not pool.in_use.acquire(False):  # another Python thread has the workers, and they have the cores
-            kernel(words, None, ctypes.c_int64(tasks), ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer)
+            kernel(
+                words,
+                None,
+                ctypes.c_int64(tasks),
+                ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer,
+            )
             return
         try:
             if pool.asleep or len(pool.doorbells) < threads - 1:
                 pool.wake(threads)
-            lead(pool.board, posting(0, address, 0, tasks, grain, threads, shared_scratch), words, scratch.pointer)
+            lead(
+                pool.board,
+                posting(0, address, 0, tasks, grain, threads, shared_scratch),
+                words,
+                scratch.pointer,
+            )
         finally:
             pool.in_use.release()
 

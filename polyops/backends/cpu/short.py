@@ -65,12 +65,20 @@ class ShortJob(CpuJob):
 
     def __init__(self, spec: CpuSpec, words: ir.Value) -> None:
         super().__init__(spec, words)
-        self.tiled = [operand for operand in (*self.inputs, self.out) if operand and operand.lane_step is not Step.ZERO]
+        self.tiled = [
+            operand for operand in (*self.inputs, self.out) if operand and operand.lane_step is not Step.ZERO
+        ]
 
     def in_tile(self, operand: Access, rows: Values, column: Value) -> Value:
-        return rows.tiles + (1 + self.tiled.index(operand)) * _TILE_BYTES + column * (self.lanes * operand.itemsize)
+        return (
+            rows.tiles
+            + (1 + self.tiled.index(operand)) * _TILE_BYTES
+            + column * (self.lanes * operand.itemsize)
+        )
 
-    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
+    def read_bits(
+        self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None
+    ) -> Value:
         if column is None or operand not in self.tiled:
             return super().read_bits(operand, row, column)
         return machine.load(operand.bits, self.in_tile(operand, row, column.first), self.lanes)
@@ -98,7 +106,9 @@ def _transposed(vectors: list[Value]) -> list[Value]:
     if len(vectors) == 1:
         return vectors
     pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-    even, odd = (_transposed([a.take(range(parity, 2 * a.lanes, 2), b) for a, b in pairs]) for parity in (0, 1))
+    even, odd = (
+        _transposed([a.take(range(parity, 2 * a.lanes, 2), b) for a, b in pairs]) for parity in (0, 1)
+    )
     return [column for pair in zip(even, odd, strict=True) for column in pair]
 
 
@@ -122,7 +132,9 @@ def open_rows(job: ShortJob, task: Value, scratch: Value) -> Values:
     outer = task // groups if rank > 1 else constant(0)
     first_row = (task - outer * groups) * job.lanes
     last_lane = minimum(job.word(f"work.row{rank - 1}") - first_row, job.lanes) - 1
-    return job.open_row([*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch)
+    return job.open_row(
+        [*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch
+    )
 
 
 @step
@@ -130,7 +142,9 @@ def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
     block = job.spec.block
     for operand in (operand for operand in job.tiled if not operand.written):
         if job.moves_blocks(operand):
-            pieces = [machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))]
+            pieces = [
+                machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))
+            ]
             each = job.lanes // block
             columns = _transposed([concatenate(pieces[i : i + each]) for i in range(0, job.lanes, each)])
         else:

@@ -75,7 +75,11 @@ def weighed_terms(job: CpuJob, at: Values, peak: Value, weight_address: Value) -
 
 
 def kept_weight(job: CpuJob, weight_address: Value) -> dict[str, Value]:
-    return {"weight": machine.load(job.formula.dtype, weight_address, job.lanes)} if job.spec.keeps_weights else {}
+    return (
+        {"weight": machine.load(job.formula.dtype, weight_address, job.lanes)}
+        if job.spec.keeps_weights
+        else {}
+    )
 
 
 def write_from_lane(job: CpuJob, row: Values, column: Value, bits: Value, first_lane: Value) -> None:
@@ -129,7 +133,9 @@ def recall(job: CpuJob, address: Value, like: Any) -> Any:
 
 
 @step
-def add_terms(job: CpuJob, row: Values, column: Value, peak: Value, weight_address: Value, sums: Sums) -> Sums:
+def add_terms(
+    job: CpuJob, row: Values, column: Value, peak: Value, weight_address: Value, sums: Sums
+) -> Sums:
     return add(sums, weighed_terms(job, job.at(row, column), peak, weight_address))
 
 
@@ -140,4 +146,6 @@ def output_bits(job: CpuJob, summary: Values, column: Value, weight_address: Val
 @step
 def emit(job: CpuJob, summary: Values, column: Value, weight_address: Value) -> None:
     if job.out is not None:
-        job.write_bits(job.out, summary, job.column(column), output_bits(job, summary, column, weight_address))
+        job.write_bits(
+            job.out, summary, job.column(column), output_bits(job, summary, column, weight_address)
+        )

@@ -1,0 +1,67 @@
+"""The suite's options, and the backends that tests run on."""
+
+from dataclasses import dataclass
+
+import hypothesis
+import pytest
+
+from polyops.backends.cuda import probe
+from polyops.testing.parity import placer, to_numpy
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would skip")
+    parser.addoption("--slow", action="store_true", help="also run the large and long tests")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("large or long: run with --slow")
+    if item.get_closest_marker("gpu") and (reason := probe.why_no_gpu() or probe.why_no_cupy()):
+        (pytest.fail if item.config.getoption("--require-gpu") else pytest.skip)(reason)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """Calls ops on one backend, with NumPy arrays in and out."""
+
+    device: str
+    name: str
+
+    @property
+    def keywords(self):
+        return {"device": self.device, "backend": self.name}
+
+    def place(self, array):
+        return placer(self.device)(array)
+
+    def __call__(self, op, *arguments, **keywords):
+        def placed(value):
+            return self.place(value) if hasattr(value, "strides") and hasattr(value, "__setitem__") else value
+
+        def fetched(value):
+            return to_numpy(value) if hasattr(value, "dtype") else value
+
+        keywords = {name: placed(value) for name, value in keywords.items()}
+        results = op(*map(placed, arguments), **keywords, **self.keywords)
+        return tuple(map(fetched, results)) if isinstance(results, tuple) else fetched(results)
+
+
+_NUMBA = [
+    pytest.param(Backend("cpu", "numba"), id="cpu"),
+    pytest.param(Backend("cuda", "numba"), id="cuda", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=_NUMBA)
+def numba_backend(request):
+    """Each backend that has every op and makes the numerical promises."""
+    return request.param
+
+
+@pytest.fixture(params=[*_NUMBA, pytest.param(Backend("cuda", "cudnn"), id="cudnn", marks=pytest.mark.gpu)])
+def any_backend(request):
+    return request.param

@@ -1,0 +1,41 @@
+"""softmax, log_softmax and their gradients through cudnnSoftmaxForward and cudnnSoftmaxBackward."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from polyops import canonical
+from polyops.arrays.library import Library
+from polyops.backends.cuda import cudnn, cudnn_support, driver
+from polyops.dtypes import FLOAT64
+from polyops.problem import Problem
+from polyops.registry import Launch
+
+_ALGORITHMS = {"fast": 0, "accurate": 1, "log": 2}
+_CHANNEL_MODE = 1
+
+
+def prepare(problem: Problem, library: Library, device: str) -> Launch:
+    ordinal, current_stream = int(device.partition(":")[2]), library.stream_getter(device)
+    call = cudnn.function("SoftmaxBackward" if problem.op.endswith("_grad") else "SoftmaxForward")
+    algorithm = _ALGORITHMS[problem.options.get("algorithm", "log")]
+    real = ctypes.c_double if problem.dtype == FLOAT64 else ctypes.c_float
+    one, zero = ctypes.pointer(real(1)), ctypes.pointer(real(0))
+    outer, length, inner = canonical.outer_n_inner(problem)
+    most = cudnn_support.MOST_ELEMENTS // (length * inner)
+    slabs = [
+        (
+            first * length * inner * problem.dtype.itemsize,
+            cudnn.tensor(problem.dtype, min(most, outer - first), length, inner),
+        )
+        for first in range(0, outer, most)
+    ]
+
+    def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
+        handle = cudnn.handle(ordinal, current_stream())
+        *inputs, out = map(library.address, arrays)
+        for offset, descriptor in slabs:
+            read = (argument for address in inputs for argument in (descriptor, address + offset))
+            call(handle, algorithm, _CHANNEL_MODE, one, *read, zero, descriptor, out + offset)
+
+    return canonical.on_contiguous(problem, library, device, driver.in_context(ordinal, launch))

@@ -1,0 +1,127 @@
+"""The CUDA driver: devices, contexts, loading a kernel and launching it."""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver
+
+from polyops.errors import BackendError
+
+_ATTRIBUTE = driver.CUdevice_attribute
+_LAUNCH_ATTRIBUTE = driver.CUlaunchAttributeID
+_API_VERSION = 12000
+
+
+def _check(status: Any, call: str) -> None:
+    if status:
+        raise BackendError(f"{call} failed with {driver.CUresult(status).name}")
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    _check(status, function.__name__)
+    return results[0] if results else None
+
+
+def gpu_count() -> int:
+    _call(driver.cuInit, 0)
+    return _call(driver.cuDeviceGetCount)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    capability: tuple[int, int]
+
+
+@functools.cache
+def gpu(ordinal: int) -> Gpu:
+    major, minor = (
+        _call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, ordinal))
+        for attribute in (
+            _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    return Gpu(ordinal, (major, minor))
+
+
+@functools.cache
+def _bare(name: str) -> Callable[..., int]:
+    """A driver function without cuda.bindings' conversions, which cost as much as a launch."""
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(_call(driver.cuGetProcAddress, name.encode(), _API_VERSION, 0)))
+
+
+@functools.cache
+def _primary_context(ordinal: int) -> int:
+    return int(_call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, ordinal)))
+
+
+def in_context(ordinal: int, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, run with the GPU's context current, as it is not in a new thread or beside another GPU."""
+    context, get_current = _primary_context(ordinal), _bare("cuCtxGetCurrent")
+    holder = ctypes.c_size_t * 1
+
+    def run(*arguments: Any) -> Any:
+        current = holder()
+        get_current(current)
+        if current[0] == context:
+            return function(*arguments)
+        _call(driver.cuCtxPushCurrent, driver.CUcontext(context))
+        try:
+            return function(*arguments)
+        finally:
+            _call(driver.cuCtxPopCurrent)
+
+    return run
+
+
+def load_kernel(ordinal: int, code: bytes, name: bytes, large_clusters: bool) -> int:
+    def load() -> int:
+        function = _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, code), name)
+        if large_clusters:
+            allow = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            _call(driver.cuFuncSetAttribute, function, allow, 1)
+        return int(function)
+
+    return in_context(ordinal, load)()
+
+
+class KernelLaunch:
+    """One kernel on one grid."""
+
+    def __init__(
+        self, function: int, blocks: int, block: tuple[int, int], cluster: int, overlaps: bool
+    ) -> None:
+        wanted = [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+        wanted += [
+            (_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
+        ] * overlaps
+        self._attributes = ctypes.create_string_buffer(
+            b"".join(struct.pack("I4x3I52x", *one) for one in wanted)
+        )
+        # A CUlaunchConfig, either side of its stream.
+        self._before = struct.pack("7I4x", blocks, 1, 1, *block, 1, 0)
+        self._after = struct.pack("PI4x", ctypes.addressof(self._attributes), len(wanted))
+        self._function, self._launch = ctypes.c_void_p(function), _bare("cuLaunchKernelEx")
+
+    def _config(self, stream: int) -> bytes:
+        return self._before + stream.to_bytes(8, "little") + self._after
+
+    def __call__(self, words: bytes, stream: int) -> None:
+        if status := self._launch(
+            self._config(stream), self._function, ctypes.byref(ctypes.c_char_p(words)), None
+        ):
+            _check(status, "cuLaunchKernelEx")
+
+    def fits(self) -> bool:
+        """Whether the GPU can run one whole cluster at once, which a slice of a GPU may not."""
+        clusters = ctypes.c_int()
+        status = _bare("cuOccupancyMaxActiveClusters")(
+            ctypes.byref(clusters), self._function, self._config(0)
+        )
+        return not status and clusters.value > 0

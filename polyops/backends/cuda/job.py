@@ -1,0 +1,118 @@
+"""The job that CUDA steps are given: a thread's place in its team, and its share of a row."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from llvmlite import ir
+
+from polyops.backends.cuda import ptx
+from polyops.backends.cuda.schedules import DISGUISED_USES, WARP, CudaSpec
+from polyops.backends.job import Job
+from polyops.dtypes import INT32, INT64, UINT32
+from polyops.lanes import Ramp, Value, Values, constant, minimum, where
+from polyops.lanes.target import builder
+
+
+class CudaJob(Job):
+    """Its words are the kernel's one parameter. See `Team` for how threads are laid out."""
+
+    target: ptx.CudaTarget
+
+    def __init__(self, spec: CudaSpec, words: ir.Value) -> None:
+        super().__init__(spec.layout)
+        self.spec, self.team, self._parameter = spec, spec.team, words
+        self.target = ptx.CudaTarget(spec.capability)
+        self.piece_columns = 1 if self.layout.across else self.lanes
+        self.piece_distance = self.team.depth * self.piece_columns
+
+    def word_bits(self, position: int) -> Value:
+        return Value(builder().extract_value(self._parameter, position), INT64)
+
+    def fetch(self, bits: np.dtype, address: Value, lanes: int, live: Value | None) -> Value:
+        return ptx.load(
+            self.spec.load_hint if bits.itemsize * lanes == 16 else "global", bits, address, lanes, live
+        )
+
+    def put(self, address: Value, bits: Value, live: Value | None) -> None:
+        ptx.store("global", address, bits, live)
+
+    def setting(self, name: str) -> Value:
+        return self.word(f"team.{name}").astype(UINT32)
+
+    @cached_property
+    def _thread(self) -> Value:
+        return ptx.special("tid.x")
+
+    @property
+    def side(self) -> Value:
+        """Which of the team's vectors of rows this thread works on."""
+        return self._thread & (self.team.width - 1)
+
+    @property
+    def level(self) -> Value:
+        """Its place among the threads of its warp that share those rows."""
+        return (self._thread // self.team.width) & (self.team.depth - 1)
+
+    @property
+    def warp(self) -> Value:
+        return self._thread // WARP if self.team.many_warps else constant(0, UINT32)
+
+    @property
+    def rank(self) -> Value:
+        """Its block's place in the cluster."""
+        return ptx.special("cluster_ctarank") if self.team.many_blocks else constant(0, UINT32)
+
+    @property
+    def is_leader(self) -> Value:
+        return (self.level | self.warp | self.rank) == 0
+
+    def open_turn(self, turn: int) -> Values:
+        """The row of one of the team's turns. Past the last row there is a copy of it, with no columns."""
+        block = ptx.special("clusterid.x" if self.team.many_blocks else "ctaid.x").astype(INT64)
+        number = (block * self.team.turns + turn) * ptx.special("ntid.y") + ptx.special("tid.y")
+        exists, number = number < self.word("team.count"), minimum(number, self.word("team.count") - 1)
+        rank = self.layout.row_rank
+        if self.layout.across:
+            groups, rows = self.word("team.groups"), self.word(f"work.row{rank - 1}")
+            outer = number // groups if rank > 1 else constant(0)
+            first_row = ((number - outer * groups) * self.team.width + self.side) * self.lanes
+            exists = exists & (first_row < rows)
+            coordinates = [*self.coordinates(outer, "row", rank - 1), minimum(first_row, rows - self.lanes)]
+        else:
+            coordinates = self.coordinates(number, "row", rank)
+        row = self.open_row(coordinates, exists=exists)
+        member = self.rank * self.setting("warps") + self.warp
+        row["first"] = row.start + (
+            member * (self.team.pieces * self.piece_distance) + self.level * self.piece_columns
+        )
+        row["stop"] = where(exists, row.stop, 0)
+        return row
+
+    def disguised(self, value: Value, use: str) -> Value:
+        """The same bits, in a form that the assembler cannot tell is the same.
+
+        It would otherwise unpack a chunk once for all its uses, and spill what no longer fits in registers.
+        """
+        size = value.dtype.itemsize * value.lanes
+        if use not in DISGUISED_USES or size < 4 or (value.dtype.itemsize >= 4 and value.dtype != INT32):
+            return value
+        return (value.view(UINT32) ^ self.setting(f"zero_for_{use}")).view(value.dtype)
+
+    def pieces(
+        self, row: Values, first: Value, complete: bool, use: str
+    ) -> Iterator[tuple[Ramp, Value | None]]:
+        """The columns of each piece of the chunk at `first`, and which are inside the row (None for all)."""
+        remaining = self.disguised(Ramp(first).distance_to(row.stop), use)
+        for piece in range(self.team.pieces):
+            offset = piece * self.piece_distance
+            offsets = constant(range(offset, offset + (self.lanes if self.spec.ragged else 1)), INT32)
+            yield Ramp(first, offset, self.piece_columns), None if complete else offsets < remaining
+
+    def views(
+        self, row: Values, first: Value, chunk: Sequence[Values], complete: bool, use: str
+    ) -> Iterator[tuple[Ramp, Values, Value | None]]:
+        """`pieces`, with what the formula sees of each."""
+        for (column, live), loaded in zip(self.pieces(row, first, complete, use), chunk, strict=True):
+            bits = Values({name: self.disguised(value, use) for name, value in loaded.items()})
+            yield column, self.view(row, column, bits), live

@@ -1,0 +1,155 @@
+"""PTX instructions as functions of lane values."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from polyops.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, UINT32, UINT64
+from polyops.lanes import Value, concatenate, constant, halves, where
+from polyops.lanes.target import builder
+from polyops.lanes.value import llvm_type
+
+_REGISTERS = {UINT16: "h", UINT32: "r", INT32: "r", UINT64: "l", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
+_SHARED_SPACE = 3
+
+
+def instruction(
+    text: str, results: Sequence[np.dtype], *operands: Value, ordered: bool = False
+) -> list[Value]:
+    """`$0` and on are the results, then the operands. An `ordered` one is never moved, merged or dropped."""
+    constraints = ["=" + _REGISTERS[dtype] for dtype in results] + [
+        _REGISTERS[value.dtype] for value in operands
+    ]
+    kinds = [llvm_type(dtype) for dtype in results]
+    returned = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0] if kinds else ir.VoidType()
+    signature = ir.FunctionType(returned, [value.llvm.type for value in operands])
+    assembly = ir.InlineAsm(signature, text, ",".join(constraints + ["~{memory}"] * ordered), ordered)
+    call = builder().call(assembly, [value.llvm for value in operands])
+    if len(results) == 1:
+        return [Value(call, results[0])]
+    return [Value(builder().extract_value(call, i), dtype) for i, dtype in enumerate(results)]
+
+
+def _lanewise(opcode: str, *operands: Value) -> Value:
+    text = f"{opcode} {', '.join(f'${i}' for i in range(len(operands) + 1))};"
+    lanes = zip(*(operand.split() for operand in operands), strict=True)
+    return concatenate([instruction(text, [operands[0].dtype], *lane)[0] for lane in lanes])
+
+
+def _suffix(value: Value) -> str:
+    return f"f{8 * value.dtype.itemsize}"
+
+
+class CudaTarget:
+    def __init__(self, capability: tuple[int, int]) -> None:
+        self.is_ampere = capability >= (8, 0)
+
+    def multiply(self, a: Value, b: Value) -> Value:
+        return _lanewise(f"mul.rn.{_suffix(a)}", a, b)
+
+    def fma(self, a: Value, b: Value, c: Value) -> Value:
+        return _lanewise(f"fma.rn.{_suffix(a)}", a, b, c)
+
+    def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value:
+        if not keep_nan:
+            return _lanewise(f"max.{_suffix(a)}", a, b)
+        if self.is_ampere and a.dtype == FLOAT32:
+            return _lanewise("max.NaN.f32", a, b)
+        return where((a > b) | a.is_nan(), a, b)
+
+    def hardware_exp2(self, power: Value) -> Value | None:
+        return _lanewise("ex2.approx.ftz.f32", power) if power.dtype == FLOAT32 else None
+
+    def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
+        if dtype != BFLOAT16:
+            return concatenate(
+                [instruction("cvt.f32.f16 $0, $1;", [FLOAT32], half)[0] for half in bits.split()]
+            )
+        if bits.lanes == 1:
+            return halves.widen_bfloat16(bits)
+        words = bits.view(UINT32).split()
+        return concatenate([half for word in words for half in (word << 16, word & 0xFFFF0000)]).view(FLOAT32)
+
+    def round_to_half(self, value: Value, dtype: np.dtype) -> Value:
+        name = "bf16" if dtype == BFLOAT16 else "f16"
+        if dtype == BFLOAT16 and not self.is_ampere:
+            return halves.round_to_bfloat16(value)
+        lanes = value.split()
+        if len(lanes) == 1 or not self.is_ampere:
+            return concatenate(
+                [instruction(f"cvt.rn.{name}.f32 $0, $1;", [UINT16], lane)[0] for lane in lanes]
+            )
+        pairs = zip(lanes[::2], lanes[1::2], strict=True)
+        words = [instruction(f"cvt.rn.{name}x2.f32 $0, $2, $1;", [UINT32], *pair)[0] for pair in pairs]
+        return concatenate(words).view(UINT16)
+
+
+def special(register: str) -> Value:
+    return instruction(f"mov.u32 $0, %{register};", [UINT32])[0]
+
+
+def _registers(size: int) -> tuple[np.dtype, int, str]:
+    """The dtype and number of the registers that carry `size` bytes, and the access's PTX type."""
+    if size < 4:
+        return UINT16, 1, f"u{8 * size}"
+    return UINT32, size // 4, "b32" if size == 4 else f"v{size // 4}.b32"
+
+
+def _listed(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return names if count == 1 else f"{{{names}}}"
+
+
+def _guarded(text: str, operand: int) -> str:
+    return f"{{.reg .pred live; setp.ne.u32 live, ${operand}, 0; @live {text}}}"
+
+
+def load(space: str, bits: np.dtype, address: Value, lanes: int, live: Value | None = None) -> Value:
+    """Up to 16 aligned bytes in one access. Where `live` is false nothing is read, and the result is 0."""
+    size = bits.itemsize * lanes
+    register, count, kind = _registers(size)
+    text = f"ld.{space}.{kind} {_listed(0, count)}, [${count}];"
+    if live is not None:
+        text = "".join(f"mov.b{8 * register.itemsize} ${i}, 0; " for i in range(count)) + _guarded(
+            text, count + 1
+        )
+    operands = (address,) if live is None else (address, live.astype(UINT32))
+    loaded = concatenate(instruction(text, [register] * count, *operands, ordered=True))
+    return loaded.astype(UINT8) if size == 1 else loaded.view(bits)
+
+
+def store(space: str, address: Value, bits: Value, live: Value | None = None) -> None:
+    size = bits.dtype.itemsize * bits.lanes
+    register, count, kind = _registers(size)
+    words = (bits.astype(UINT16) if size == 1 else bits.view(register)).split()
+    text = f"st.{space}.{kind} [$0], {_listed(1, count)};"
+    if live is None:
+        instruction(text, [], address, *words, ordered=True)
+    else:
+        instruction(_guarded(text, count + 1), [], address, *words, live.astype(UINT32), ordered=True)
+
+
+def butterfly(value: Value, distance: int) -> Value:
+    """The value of the thread in this warp whose number differs by the bit `distance`."""
+    text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
+    words = [instruction(text, [UINT32], word, ordered=True)[0] for word in value.view(UINT32).split()]
+    return concatenate(words).view(value.dtype)
+
+
+def shared_memory(name: str, size: int) -> Value:
+    """The address of a block's `size` bytes of that name."""
+    variable = ir.GlobalVariable(builder().module, ir.ArrayType(ir.IntType(8), size), name, _SHARED_SPACE)
+    variable.linkage, variable.align = "internal", 16
+    variable.initializer = variable.value_type(ir.Undefined)
+    return Value(builder().ptrtoint(variable, llvm_type(INT64)), INT64).astype(UINT32)
+
+
+def in_block(address: Value, rank: Value) -> Value:
+    """A shared address, as it is in another block of the cluster."""
+    return instruction("mapa.shared::cluster.u32 $0, $1, $2;", [UINT32], address, rank)[0]
+
+
+def order(text: str) -> None:
+    """A barrier or fence."""
+    instruction(text, [], constant(0, UINT32), ordered=True)

@@ -1,0 +1,291 @@
+"""Every op in plain float64 NumPy, sharing no code with the kernels.
+
+Each function gives an `Expected`, or a tuple of them. A dropout mask is given as booleans.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Floats = np.ndarray
+
+
+class Expected(NamedTuple):
+    value: Floats
+    magnitude: Floats  # what an error is measured against: the value, or the sum of its terms' sizes
+
+
+def _plain(value: Any) -> Expected:
+    return Expected(value, np.abs(value))
+
+
+def _total(values: Floats, axis: Any) -> Floats:
+    return np.sum(values, axis, keepdims=True)
+
+
+def _kept(shape: tuple[int, ...], where: Any, causal: bool) -> np.ndarray:
+    kept = np.broadcast_to(True if where is None else where, shape)
+    if causal:
+        rows, columns = (1, 1, *shape)[-2:]
+        kept = kept & np.tri(rows, columns, columns - rows, dtype=bool).reshape(shape[-2:])
+    return kept
+
+
+def _peak_and_log_total(x: Floats, axis: Any, scale: float, kept: np.ndarray) -> tuple[Floats, Floats]:
+    peak = np.max(x, axis, keepdims=True, where=kept, initial=-np.inf)
+    below = np.where(kept & (x != peak), np.exp((x - peak) * scale), 0)
+    return peak, np.log1p(_total(below, axis) + (_total(kept & (x == peak), axis) - 1))
+
+
+def log_softmax(
+    x: Floats, axis: Any = -1, scale: float = 1.0, where: Any = None, causal: bool = False
+) -> Expected:
+    kept = _kept(x.shape, where, causal)
+    peak, log_total = _peak_and_log_total(x, axis, scale, kept)
+    return _plain(
+        np.where(kept, np.where(np.isfinite(peak), (x - peak) * scale - log_total, np.nan), -np.inf)
+    )
+
+
+def softmax(x: Floats, axis: Any = -1, algorithm: str = "accurate", **masking: Any) -> Expected:
+    logarithm = log_softmax(x, axis, **masking)
+    return logarithm if algorithm == "log" else _plain(np.exp(logarithm.value))
+
+
+def _gradient(
+    first: Floats, weights: Floats, summed: Floats, axis: Any, kept: np.ndarray, scale: float
+) -> Expected:
+    """scale * (first - weights * sum(summed)), over what is kept."""
+    summed = np.where(kept, summed, 0)
+    value, size = (
+        first - weights * _total(summed, axis),
+        abs(first) + abs(weights) * _total(abs(summed), axis),
+    )
+    return Expected(np.where(kept, scale * value, 0), np.where(kept, scale * size, 0))
+
+
+def log_softmax_grad(
+    y: Floats, dy: Floats, axis: Any = -1, scale: float = 1.0, where: Any = None, causal: bool = False
+) -> Expected:
+    return _gradient(dy, np.exp(y), dy, axis, _kept(y.shape, where, causal), scale)
+
+
+def softmax_grad(
+    y: Floats,
+    dy: Floats,
+    axis: Any = -1,
+    algorithm: str = "accurate",
+    scale: float = 1.0,
+    where: Any = None,
+    causal: bool = False,
+) -> Expected:
+    if algorithm == "log":
+        return log_softmax_grad(y, dy, axis, scale, where, causal)
+    return _gradient(y * dy, y, y * dy, axis, _kept(y.shape, where, causal), scale)
+
+
+def _dropping_axes(values: Floats, axis: Any, keepdims: bool) -> Floats:
+    return values if keepdims else np.squeeze(values, axis)
+
+
+def _with_axes(dy: Any, x: Floats, axis: Any) -> Floats:
+    return np.reshape(dy, _total(x, axis).shape) if np.ndim(dy) else np.asarray(dy)
+
+
+def logsumexp(x: Floats, axis: Any = None, keepdims: bool = False, where: Any = None) -> Expected:
+    peak, log_total = _peak_and_log_total(x, axis, 1.0, _kept(x.shape, where, False))
+    value = np.where(np.isinf(peak), peak, peak + log_total)
+    return Expected(*(_dropping_axes(v, axis, keepdims) for v in (value, np.maximum(abs(value), abs(peak)))))
+
+
+def logsumexp_grad(
+    x: Floats, dy: Any, axis: Any = None, keepdims: bool = False, where: Any = None
+) -> Expected:
+    nothing = logsumexp(x, axis, True, where).value == -np.inf
+    value = _with_axes(dy, x, axis) * softmax(x, axis, where=where).value
+    return _plain(np.where(nothing | ~_kept(x.shape, where, False), 0, value))
+
+
+def _count(x: Floats, axis: Any) -> np.float64:
+    return np.prod(
+        np.take(x.shape, range(x.ndim) if axis is None else axis) if x.ndim else 1, dtype=np.float64
+    )
+
+
+def sum(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
+    # In extended precision: NumPy's own sums drift along any axis but the last.
+    return Expected(*(np.sum(v, axis, np.longdouble, keepdims=keepdims).astype(float) for v in (x, abs(x))))
+
+
+def mean(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
+    return Expected(*(part / _count(x, axis) for part in sum(x, axis, keepdims)))
+
+
+def sum_squares(x: Floats, axis: Any = None, average: bool = False, keepdims: bool = False) -> Expected:
+    return (mean if average else sum)(x * x, axis, keepdims)
+
+
+def max(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
+    value = np.max(x, axis, keepdims=keepdims)
+    return Expected(value, np.zeros_like(value))
+
+
+def min(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
+    value, magnitude = max(-x, axis, keepdims)
+    return Expected(-value, magnitude)
+
+
+def sum_grad(x: Floats, dy: Any, axis: Any = None, keepdims: bool = False) -> Expected:
+    return _plain(np.broadcast_to(_with_axes(dy, x, axis), x.shape))
+
+
+def mean_grad(x: Floats, dy: Any, axis: Any = None, keepdims: bool = False) -> Expected:
+    return _plain(sum_grad(x, dy, axis).value / _count(x, axis))
+
+
+def sum_squares_grad(
+    x: Floats, dy: Any, axis: Any = None, average: bool = False, keepdims: bool = False
+) -> Expected:
+    return _plain(2 * x * (mean_grad if average else sum_grad)(x, dy, axis).value)
+
+
+def max_grad(x: Floats, dy: Any, axis: Any = None, ties: str = "split", keepdims: bool = False) -> Expected:
+    peak = np.max(x, axis, keepdims=True)
+    share = _with_axes(dy, x, axis) / (_total(x == peak, axis) if ties == "split" else 1)
+    return _plain(np.where(np.isnan(peak), np.nan, np.where(x == peak, share, 0)))
+
+
+def min_grad(x: Floats, dy: Any, axis: Any = None, **options: Any) -> Expected:
+    return max_grad(-x, dy, axis, **options)
+
+
+def philox(counter: list[Any], key: list[int]) -> list[np.ndarray]:
+    """Philox4x32-10 of four counter words (or arrays of them) and two key words."""
+    a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
+    low = np.uint64(0xFFFFFFFF)
+    for _ in range(10):
+        left, right = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        a, b, c, d = (
+            (right >> 32) ^ b ^ np.uint64(key[0]),
+            right & low,
+            (left >> 32) ^ d ^ np.uint64(key[1]),
+            left & low,
+        )
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    return [a, b, c, d]
+
+
+def dropout_pattern(shape: tuple[int, ...], ratio: float, seed: int, offset: int = 0) -> np.ndarray:
+    """The documented mapping from seed and index to kept or dropped."""
+    position = np.arange(np.prod(shape, dtype=np.int64), dtype=np.uint64) + np.uint64(offset)
+    block, half = position >> 3, position & 7
+    number = np.zeros_like(position)
+    for draw in (0, 1):
+        words = philox([block & 0xFFFFFFFF, block >> 32, draw, 0], [seed % 2**32, seed >> 32])
+        number = (number << 16) | ((np.choose((half >> 1).astype(int), words) >> (16 * (half & 1))) & 0xFFFF)
+    return (number >= int(ratio * 2**32)).reshape(shape)
+
+
+def dropout(x: Floats, kept: np.ndarray, ratio: float) -> Expected:
+    return _plain(np.where(kept, x / (1 - ratio), 0))
+
+
+dropout_grad = dropout
+
+
+def softmax_dropout(x: Floats, kept: np.ndarray, ratio: float, **masking: Any) -> Expected:
+    return dropout(softmax(x, **masking).value, kept, ratio)
+
+
+def softmax_dropout_grad(x: Floats, dy: Floats, kept: np.ndarray, ratio: float, **masking: Any) -> Expected:
+    return softmax_grad(softmax(x, **masking).value, dropout(dy, kept, ratio).value, **masking)
+
+
+def _targets(
+    logits: Floats, labels: np.ndarray, weight: Any, ignore_index: int, label_smoothing: float, reduction: str
+) -> tuple[Floats, np.ndarray]:
+    """Each class's weight in its row's share of the loss, and which rows count. Classes are last."""
+    classes, counted = logits.shape[-1], labels != ignore_index
+    weight = np.ones(classes) if weight is None else weight
+    on_label = (np.arange(classes) == labels[..., None]) * weight * counted[..., None]
+    targets = (1 - label_smoothing) * on_label + label_smoothing / classes * weight
+    return targets / ((on_label.sum() or np.inf) if reduction == "mean" else 1), counted
+
+
+def cross_entropy(
+    logits: Floats,
+    labels: np.ndarray,
+    axis: int = -1,
+    weight: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Expected:
+    logits = np.moveaxis(logits, axis, -1)
+    targets, counted = _targets(logits, labels, weight, ignore_index, label_smoothing, reduction)
+    logp = log_softmax(logits).value
+    rows = np.where(counted, -np.where((targets == 0) & (logp == -np.inf), 0, targets * logp).sum(-1), 0)
+    return _plain(rows if reduction == "none" else rows.sum())
+
+
+def cross_entropy_grad(
+    logits: Floats,
+    labels: np.ndarray,
+    dy: Any,
+    axis: int = -1,
+    weight: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+) -> Expected:
+    logits = np.moveaxis(logits, axis, -1)
+    targets, counted = _targets(logits, labels, weight, ignore_index, label_smoothing, reduction)
+    upstream = -targets * np.asarray(dy)[..., None]
+    parts = log_softmax_grad(log_softmax(logits).value, upstream)
+    return Expected(*(np.moveaxis(np.where(counted[..., None], part, 0), -1, axis) for part in parts))
+
+
+def cross_entropy_and_grad(
+    logits: Floats, labels: np.ndarray, dy: Any = 1.0, **options: Any
+) -> tuple[Expected, Expected]:
+    return cross_entropy(logits, labels, **options), cross_entropy_grad(logits, labels, dy, **options)
+
+
+def _surprises(logits: Floats, temperature: float) -> tuple[Floats, Floats, Floats]:
+    """log p, p, and -p * log p."""
+    logp = log_softmax(logits, scale=1 / temperature).value
+    return logp, np.exp(logp), np.where(logp == -np.inf, 0, -np.exp(logp) * logp)
+
+
+def token_logprobs(
+    logits: Floats,
+    ids: np.ndarray,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+    return_entropy: bool = False,
+) -> Expected | tuple[Expected, Expected]:
+    logp, _, surprises = _surprises(logits, temperature)
+    counted = ids != ignore_index
+    logprob = np.take_along_axis(logp, np.where(counted, ids, 0)[..., None], -1)[..., 0]
+    results = _plain(np.where(counted, logprob, 0)), _plain(np.where(counted, surprises.sum(-1), 0))
+    return results if return_entropy else results[0]
+
+
+def token_logprobs_grad(
+    logits: Floats,
+    ids: np.ndarray,
+    dlogprob: Any,
+    dentropy: Any = None,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> Expected:
+    logp, p, surprises = _surprises(logits, temperature)
+    value, size = log_softmax_grad(
+        logp, (np.arange(p.shape[-1]) == ids[..., None]) * np.asarray(dlogprob)[..., None]
+    )
+    if dentropy is not None:
+        upstream, spread = np.asarray(dentropy)[..., None], p * _total(surprises, -1)
+        value, size = value + upstream * (surprises - spread), size + abs(upstream) * (surprises + spread)
+    return Expected(
+        *(np.where((ids != ignore_index)[..., None], part / temperature, 0) for part in (value, size))
+    )
