@@ -95,7 +95,8 @@ class CudaJob(Job):
         It would otherwise unpack a chunk once for all its uses, and spill what no longer fits in registers.
         """
         size = value.dtype.itemsize * value.lanes
-        if use not in DISGUISED_USES or size < 4 or (value.dtype.itemsize >= 4 and value.dtype != INT32):
+        held = self.spec.kernel == "held" and use in DISGUISED_USES
+        if not held or size < 4 or (value.dtype.itemsize >= 4 and value.dtype != INT32):
             return value
         return (value.view(UINT32) ^ self.setting(f"zero_for_{use}")).view(value.dtype)
 

@@ -20,6 +20,7 @@ DISGUISED_USES = ("keys", "terms", "output")  # see CudaJob.disguised
 _HELD_REGISTERS = 32  # of data in a thread; at 64 registers in all, a multiprocessor then holds 128 KB
 _STREAMED_REGISTERS = 16
 _BLOCK_THREADS = 256
+_FEWEST_THREADS = 128  # in a block
 _MOST_CHUNKS = 16  # for one thread, whose float32 sum would drift with more
 _BLOCKS_WANTED = 1024
 
@@ -243,7 +244,7 @@ def _grid(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str]
         kernel, binding.layout, team, ragged, chip.capability, overlaps_launch=chip.capability >= (9, 0)
     )
     threads = team.width * team.depth * warps
-    teams = 1 if team.many_blocks else max((_BLOCK_THREADS // 2) // threads, 1)
+    teams = 1 if team.many_blocks else max(_FEWEST_THREADS // threads, 1)
     return Grid(spec, binding, _ceil(count, teams * team.turns) * blocks, (threads, teams), blocks)
 
 
