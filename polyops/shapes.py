@@ -10,6 +10,10 @@ Shape = tuple[int, ...]
 Axis = int | Sequence[int] | None
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def canonical_axes(axis: Any, shape: Shape) -> Shape:
     """`axis` as sorted, non-negative axes. As in NumPy, a 0-d array accepts 0 and -1."""
     if axis is None:

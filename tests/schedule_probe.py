@@ -5,10 +5,11 @@ import numpy as np
 from polyops import explain, planning
 from polyops.backends.cpu import schedules as cpu
 from polyops.backends.cuda import schedules as cuda
+from polyops.backends.cuda.teams import Chip
 from polyops.backends.work import work_for
 from polyops.problem import ArrayInfo
 
-HOPPER, AMPERE, TURING = cuda.Chip((9, 0), 16), cuda.Chip((8, 0), 1), cuda.Chip((7, 5), 1)
+HOPPER, AMPERE, TURING = Chip((9, 0), 16), Chip((8, 0), 1), Chip((7, 5), 1)
 
 
 def problem_of(case, monkeypatch):
@@ -16,7 +17,9 @@ def problem_of(case, monkeypatch):
     problems, select = [], planning.select
     arrays, keywords = case.arguments(np.asarray)
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "select", lambda problem, *rest: problems.append(problem) or select(problem, *rest))
+        patch.setattr(
+            planning, "select", lambda problem, *rest: problems.append(problem) or select(problem, *rest)
+        )
         explain(case.op, *arrays, **keywords)
     return problems[-1]
 
@@ -37,7 +40,13 @@ def work_of(op, shape, axis, dtype):
 
 
 def cuda_schedule(chip):
-    return lambda work: [(g.spec.kernel, g.spec.layout.lanes, g.spec.team, g.cluster > 8) for g in cuda.plan_for(work, chip).grids[:1]] + [len(cuda.plan_for(work, chip).grids)]
+    return lambda work: (
+        [
+            (g.spec.kernel, g.spec.layout.lanes, g.spec.team, g.cluster > 8)
+            for g in cuda.plan_for(work, chip).grids[:1]
+        ]
+        + [len(cuda.plan_for(work, chip).grids)]
+    )
 
 
 def cpu_schedule(work):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class Job:
             return address + self._offset(operand, "column", coordinates)
         unit = operand.column_step is Step.UNIT
         stride = operand.itemsize if unit else self.word(f"{operand.name}.column0")
-        return address + column.base * stride + column.offset * stride
+        return address + column.base * stride + (constant(0) + column.slide) * stride + column.offset * stride
 
     def lane_addresses(self, operand: Access, row: Values, column: Ramp | None) -> Iterator[Value]:
         if not self.layout.across:
@@ -148,7 +149,7 @@ class Job:
         if operand.lane_step is Step.ZERO:
             return self.address(operand, row, column)
         if operand.column_step is Step.UNIT and column is not None and not self.layout.across:
-            return Ramp(row["@" + operand.name] + column.base, column.offset, self.lanes)
+            return replace(column, base=row["@" + operand.name] + column.base)
         if operand.lane_step is Step.UNIT and column is not None and "last_lane" not in row:
             return Ramp(self.address(operand, row, column), 0, self.lanes)
         return concatenate(list(self.lane_addresses(operand, row, column)))
@@ -243,6 +244,11 @@ class Job:
             for operand in results:
                 bits = self.encode(operand, summary[operand.name].spread(self.row_lanes))
                 self.write_bits(operand, summary, None, bits)
+
+    def filler(self) -> Value:
+        """The bits to store past the formula's limit."""
+        assert self.out is not None
+        return self.encode(self.out, constant(self.formula.beyond_limit, self.formula.dtype, self.lanes))
 
     def output(self, at: Values) -> Value:
         """The bits to store, for a view of a summary."""

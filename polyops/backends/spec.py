@@ -60,11 +60,15 @@ class Layout:
 
 
 class Binding(NamedTuple):
-    """A kernel's words are `struct.pack(call_format, *arguments) + fixed`."""
+    """A kernel's words are the call's packed arguments, then any workspace's address, then `fixed`."""
 
     layout: Layout
-    call_format: str
     fixed: bytes
+
+
+def packer(work: Work) -> Callable[..., bytes]:
+    """The function that packs a call's addresses and scalars."""
+    return struct.Struct("".join(_WORD_FORMATS[dtype] for dtype in work.arguments.values())).pack
 
 
 def _step(walk: Walk, strides: tuple[int, ...]) -> Step:
@@ -116,5 +120,4 @@ def bind(
         lanes,
     )
     fixed_format = "".join(_WORD_FORMATS[dtype] for dtype, _ in fixed.values())
-    call_format = "".join(_WORD_FORMATS[dtype] for dtype in work.arguments.values())
-    return Binding(layout, call_format, struct.pack(fixed_format, *(value for _, value in fixed.values())))
+    return Binding(layout, struct.pack(fixed_format, *(value for _, value in fixed.values())))

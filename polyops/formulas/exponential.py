@@ -79,8 +79,8 @@ class Logarithmic(Exponential):
         return 2
 
     def terms(self, at: Values, peak: Value) -> Sums:
-        is_peak = self.key(at) == peak
-        return where(is_peak, 0, at.weight), where(is_peak, constant(1, self.dtype), 0)
+        peaks = where(self.key(at) == finite_base(peak), constant(1, self.dtype), 0)
+        return at.weight - peaks, peaks  # a maximum weighs exactly 1
 
     def rebase(self, row: Values, sums: Sums, old: Value, new: Value) -> Sums:
         rest, peaks, *others = sums

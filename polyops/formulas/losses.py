@@ -9,7 +9,7 @@ import numpy as np
 from polyops.dtypes import INT64, UINT64
 from polyops.formulas.base import Formula, Index, Sums, column_index
 from polyops.formulas.exponential import Logarithmic, finite_base
-from polyops.lanes import LOG2E, Value, Values, constant, fma, log1p, maximum, where
+from polyops.lanes import LOG2E, Ramp, Value, Values, branch, constant, fma, log1p, maximum, where
 from polyops.problem import Problem
 
 
@@ -86,9 +86,17 @@ class LabelledRows(Labelled, Logarithmic):
         """`value`, but 0 in an ignored row and NaN where the label is out of range."""
         return where(self.is_ignored(row), 0, where(self.in_range(row), value, math.nan))
 
-    def unless_ignored(self, at: Values, gradient: Value) -> Value:
-        # Not a product with 0: an ignored row may hold NaN.
-        return where(self.is_ignored(at), 0, gradient)
+    def with_label(self, at: Values, gradient: Value) -> Value:
+        """`gradient`, plus `at.on_label` at the label; or 0 in an ignored row, which may hold NaN."""
+
+        def checked() -> Value:
+            return where(
+                self.is_ignored(at), 0, where(at.column == at.pick, gradient + at.on_label, gradient)
+            )
+
+        if not isinstance(at.column, Ramp) or at.column.lanes == 1 or at.pick.lanes > 1:
+            return checked()
+        return branch(~(at.column.holds(at.pick) | self.is_ignored(at)), lambda: gradient, checked)
 
 
 @dataclass(frozen=True)
@@ -130,27 +138,25 @@ class CrossEntropy(LabelledRows):
         log_total = log1p(excess)
         on_label = target_total = self.label_weight(row) * row.confidence
         loss = on_label * ((peak - row.picked) + log_total)
-        on_each = row.smoothing / row.classes
+        on_each = row.smoothing * row.classes.astype(self.dtype).reciprocal()
         if self.smoothed:
             gaps, weights = sums[2:]
             loss = fma(on_each, fma(weights, log_total, gaps), loss)
             target_total = fma(on_each, weights, on_label)
         dy = row.get("dy", constant(1, self.dtype))
         if "divisor" in row:
-            dy = where(row.divisor == 0, 0, dy / row.divisor)
+            dy = where(row.divisor == 0, 0, dy * row.divisor.reciprocal())
         dy = self.for_label(row, dy)
         return {
             "loss": self.for_label(row, loss),
-            "factor": dy * target_total / (excess + 1),
+            "factor": dy * target_total * (excess + 1).reciprocal(),
             "on_label": -(dy * on_label),
             "on_each": -(dy * on_each),
         }
 
     def output(self, at: Values) -> Value:
-        target = where(at.column == at.pick, at.on_label, 0)
-        if self.smoothed:
-            target = fma(self.class_weight(at), at.on_each, target)
-        return self.unless_ignored(at, fma(at.weight, at.factor, target))
+        target = self.class_weight(at) * at.on_each if self.smoothed else 0
+        return self.with_label(at, fma(at.weight, at.factor, target))
 
 
 @dataclass(frozen=True)
@@ -187,7 +193,7 @@ class TokenLogprobs(LabelledRows):
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
         excess = self.excess(peak, sums)
-        log_total, inverse = log1p(excess), 1 / (excess + 1)
+        log_total, inverse = log1p(excess), (excess + 1).reciprocal()
         results = {"logprob": self.for_label(row, fma(row.picked - peak, row.scale, -log_total))}
         if "dlogprob" in row:
             results["on_label"] = self.for_label(row, row.dlogprob * row.scale)
@@ -202,4 +208,4 @@ class TokenLogprobs(LabelledRows):
 
     def output(self, at: Values) -> Value:
         factor = fma(self.depth(at, at.x, at.peak), at.slope, at.factor) if self.entropy else at.factor
-        return self.unless_ignored(at, fma(at.weight, factor, where(at.column == at.pick, at.on_label, 0)))
+        return self.with_label(at, at.weight * factor)

@@ -23,7 +23,7 @@ class Softmax(Exponential):
         return sums[0] * self.weight(row, old, new), *sums[1:]
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
-        return {"inverse": self.unless_empty(row, sums, 1 / sums[0])}
+        return {"inverse": self.unless_empty(row, sums, sums[0].reciprocal())}
 
     def output(self, at: Values) -> Value:
         return self.kept(at, at.weight * at.inverse, 0)
@@ -52,6 +52,10 @@ class LogSoftmax(Logarithmic):
 
 @dataclass(frozen=True)
 class LogSumExp(Logarithmic):
+    def terms(self, at: Values, peak: Value) -> Sums:
+        rest, peaks = super().terms(at, peak)
+        return where(self.key(at) == peak, 0, rest), peaks  # +inf weighs NaN, and here must not spread it
+
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
         rest, peaks = sums
         return {"result": peak + log1p(rest + where(peaks == 0, 0, peaks - 1))}
@@ -69,7 +73,7 @@ class LogSumExpGrad(Softmax):
         return ()
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
-        return {"inverse": where(sums[0] == 0, 0, row.dy / sums[0])}
+        return {"inverse": where(sums[0] == 0, 0, row.dy * sums[0].reciprocal())}
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ def log1p(x: Value) -> Value:
     exponent = (bits - root_half) >> mantissa_bits
     fraction = (bits - (exponent << mantissa_bits)).view(dtype) - 1
     fraction = where(exponent == 0, x, fraction)  # x still has the digits that adding 1 lost
-    ratio = fraction / (fraction + 2)
+    ratio = fraction * (fraction + 2).reciprocal()
     series = _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[dtype] + 1)])
     result = fma(exponent.astype(INT32).astype(dtype), LN2, series * ratio)
     special = where(whole == 0, -math.inf, where(whole < 0, math.nan, whole))

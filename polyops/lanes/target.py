@@ -24,6 +24,9 @@ class Target(Protocol):
 
     def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value: ...
 
+    def reciprocal(self, value: Value) -> Value:
+        """Within one unit in the last place, and exact for a power of two."""
+
     def hardware_exp2(self, power: Value) -> Value | None: ...
 
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:

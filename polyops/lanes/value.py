@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from llvmlite import ir
@@ -94,6 +94,10 @@ class Value:
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is not known while compiling: use where() or branch()")
+
+    def reciprocal(self) -> Value:
+        """Nearly `1 / self`, and on a GPU far quicker."""
+        return target().reciprocal(self)
 
     def is_nan(self) -> Value:
         return self != self
@@ -226,15 +230,16 @@ def when(condition: Value, likely: bool | None = None) -> AbstractContextManager
     return builder().if_then(condition.llvm, likely)
 
 
-def branch(condition: Value, usual: Callable[[], Value], rare: Callable[[], Value]) -> Value:
-    """Like `where` for a one-lane condition, but computes only the side that is taken."""
+def branch(condition: Value, usual: Callable[[], T], rare: Callable[[], T]) -> T:
+    """Like `where` for a one-lane condition, but computes only the side taken: a value, or a tuple of them."""
     arrivals = []
     with builder().if_else(condition.llvm, likely=True) as sides:
         for side, compute in zip(sides, (usual, rare), strict=True):
             with side:
-                value = compute()
-                arrivals.append((value.llvm, builder().block))
-    joined = builder().phi(value.llvm.type)
-    for arrival in arrivals:
-        joined.add_incoming(*arrival)
-    return value.like(joined)
+                result: Any = compute()
+                arrivals.append((result if isinstance(result, tuple) else (result,), builder().block))
+    joined = tuple(value.like(builder().phi(value.llvm.type)) for value in arrivals[0][0])
+    for values, block in arrivals:
+        for phi, value in zip(joined, values, strict=True):
+            phi.llvm.add_incoming(value.llvm, block)
+    return cast(T, joined if isinstance(result, tuple) else joined[0])

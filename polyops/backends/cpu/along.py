@@ -237,5 +237,4 @@ def emit_tail(
 @step
 def fill(job: CpuJob, summary: Values, column: Value) -> None:
     if job.out is not None and "limit" in summary:
-        filler = constant(job.formula.beyond_limit, job.formula.dtype, job.lanes)
-        job.write_bits(job.out, summary, job.column(column), job.encode(job.out, filler))
+        job.write_bits(job.out, summary, job.column(column), job.filler())

@@ -9,6 +9,7 @@ from polyops import threads
 from polyops.arrays.library import Library
 from polyops.backends.cpu import loader, pool
 from polyops.backends.cpu.schedules import SCRATCH_BYTES, Pass, Plan, plan_for
+from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
 from polyops.problem import Problem
 from polyops.registry import Launch
@@ -36,7 +37,7 @@ def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], N
 
 
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
-    pack = struct.Struct(plan.passes[0].binding.call_format).pack
+    pack = packer(work)
     runs = [(_runner(one, _cost(work), thread_limit), one.binding.fixed) for one in plan.passes]
     if not plan.workspace_bytes:
         ((run, fixed),) = runs
@@ -48,7 +49,9 @@ def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], 
             workspace = pool.scratch.pointer.value or 0
         else:
             _owner, workspace = pool.aligned_memory(plan.workspace_bytes)
-        arguments = pack(*map(address, arrays), *scalars, *(() if as_scratch else (workspace,)))
+        arguments = pack(*map(address, arrays), *scalars) + (
+            b"" if as_scratch else struct.pack("q", workspace)
+        )
         for run, fixed in runs:
             run(arguments + fixed, workspace if as_scratch else 0)
 

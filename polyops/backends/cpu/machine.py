@@ -76,6 +76,9 @@ class CpuTarget:
         bits = INT32 if a.dtype == FLOAT32 else INT64
         return (larger.view(bits) | -a.is_nan().astype(bits)).view(a.dtype)
 
+    def reciprocal(self, value: Value) -> Value:
+        return 1 / value
+
     def hardware_exp2(self, power: Value) -> None:
         return None
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from polyops.backends.cuda import ptx
 from polyops.backends.cuda.job import CudaJob
-from polyops.backends.cuda.schedules import WARP
+from polyops.backends.cuda.spec import WARP
 from polyops.backends.job import State, add
 from polyops.dtypes import UINT32
-from polyops.lanes import Value, Values, concatenate, tree_reduce, where
+from polyops.lanes import Value, Values, concatenate, tree_reduce, when, where
 from polyops.lanes.bridge import flatten, unflatten
 
 
@@ -28,41 +28,57 @@ def _merge_in_warp(job: CudaJob, row: Values, states: Sequence[State], levels: i
     return peak, sums
 
 
+def _words(state: State) -> list[Value]:
+    return [word for value in flatten(state)[0] for word in value.view(UINT32).split()]
+
+
+def _state_bytes(job: CudaJob) -> int:
+    """Of the states that a warp holds side by side."""
+    return 4 * job.team.width * len(_words(job.identity(job.row_lanes)))
+
+
 class _Exchange:
-    """Shared memory with room for a state in each of `slots`, laid out so that neighbours use different banks."""
+    """Shared memory with room for a warp's states in each of `slots`. Neighbours use different banks."""
 
-    def __init__(self, job: CudaJob, name: str, slots: int, like: State) -> None:
-        self.job, self.like, self.stride = job, like, 4 * slots * job.team.width
-        self.address = ptx.shared_memory(name, self.stride * len(self._words(like))) + 4 * job.side
-
-    @staticmethod
-    def _words(state: State) -> list[Value]:
-        return [word for value in flatten(state)[0] for word in value.view(UINT32).split()]
+    def __init__(self, job: CudaJob, name: str, slots: int) -> None:
+        self.job, self.slots, self.stride = job, slots, 4 * slots * job.team.width
+        self.address = ptx.shared_memory(name, slots * _state_bytes(job)) + 4 * job.side
 
     def slot(self, slot: Value) -> Value:
         return self.address + slot * (4 * self.job.team.width)
 
-    def write(self, space: str, address: Value, state: State, live: Value) -> None:
-        for position, word in enumerate(self._words(state)):
-            ptx.store(space, address + position * self.stride, word, live)
+    def fields(self, address: Value, state: State) -> Iterator[tuple[Value, Value]]:
+        return ((address + position * self.stride, word) for position, word in enumerate(_words(state)))
 
     def _read(self, address: Value, live: Value) -> State:
-        nothing, structure = flatten(self.job.identity(self.job.row_lanes))
-        offsets = iter(range(0, 1 << 20, self.stride))
+        identity = self.job.identity(self.job.row_lanes)
+        words = (ptx.load("shared", UINT32, at, 1, live) for at, _ in self.fields(address, identity))
 
-        def values() -> Iterator[Value]:
-            for empty in nothing:
-                count = empty.dtype.itemsize * empty.lanes // 4
-                words = [ptx.load("shared", UINT32, address + next(offsets), 1, live) for _ in range(count)]
-                yield where(live, concatenate(words).view(empty.dtype), empty)
+        def value_like(empty: Value) -> Value:
+            bits = concatenate([next(words) for _ in range(empty.dtype.itemsize * empty.lanes // 4)])
+            return where(live, bits.view(empty.dtype), empty)
 
-        return unflatten(structure, (value.llvm for value in values()))
+        empties, structure = flatten(identity)
+        return unflatten(structure, (value_like(empty).llvm for empty in empties))
 
-    def merged(self, row: Values, first_slot: Value | int, count: Value, most: int) -> State:
-        levels = min(most, self.job.team.depth)
-        members = [(self.job.level & (levels - 1)) + start for start in range(0, most, levels)]
+    def merged(self, row: Values, first_slot: Value | int, count: Value) -> State:
+        levels = min(self.slots, self.job.team.depth)
+        members = [(self.job.level & (levels - 1)) + start for start in range(0, self.slots, levels)]
         states = [self._read(self.slot(member + first_slot), member < count) for member in members]
         return _merge_in_warp(self.job, row, states, levels)
+
+
+def _mailbox() -> Value:
+    """The barrier that counts the bytes which other blocks of the cluster have sent to this one."""
+    return ptx.shared_memory("mailbox", 8)
+
+
+def prepare(job: CudaJob) -> None:
+    """Runs as the kernel starts, so that every block is ready to receive by the time any sends."""
+    if job.team.many_blocks:
+        with when(ptx.special("tid.x") == 0):
+            ptx.expect_bytes(_mailbox(), job.setting("blocks") * _state_bytes(job))
+        ptx.order("barrier.cluster.arrive.relaxed;")
 
 
 def combine(job: CudaJob, row: Values, state: State) -> State:
@@ -71,20 +87,31 @@ def combine(job: CudaJob, row: Values, state: State) -> State:
         return state
     if team.depth > 1:
         state = _merge_in_warp(job, row, [state], team.depth)
-    if team.many_warps:
-        most_warps, warps = team.most_threads // WARP, job.setting("warps")
-        exchange, first_slot = _Exchange(job, "warp_states", most_warps, state), ptx.special("tid.y") * warps
-        exchange.write("shared", exchange.slot(first_slot + job.warp), state, job.level == 0)
-        ptx.order("bar.sync 0;")
-        state = exchange.merged(row, first_slot, warps, most_warps)
-    if team.many_blocks:
-        # Each block writes to all, so that none needs another to be alive after the barrier.
-        exchange, blocks = _Exchange(job, "block_states", team.most_blocks, state), job.setting("blocks")
-        ptx.order("barrier.cluster.wait;")  # for the arrival in `enter`: every block has started
+    if not team.many_warps:
+        return state
+
+    warps = job.setting("warps")
+    in_block, first_slot = (
+        _Exchange(job, "warp_states", team.most_threads // WARP),
+        ptx.special("tid.y") * warps,
+    )
+    for address, word in in_block.fields(in_block.slot(first_slot + job.warp), state):
+        ptx.store("shared", address, word, job.level == 0)
+    ptx.order("bar.sync 0;")
+    if not team.many_blocks:
+        return in_block.merged(row, first_slot, warps)
+
+    # Each block sends to all, so that none needs another to be alive afterwards. A barrier across the
+    # cluster would do in place of the mailbox, but brings a memory fence that costs a tenth of the speed.
+    in_cluster, blocks = _Exchange(job, "block_states", team.most_blocks), job.setting("blocks")
+    ptx.order("barrier.cluster.wait;")
+    with when(job.warp == 0):
+        state = in_block.merged(row, first_slot, warps)
         for start in range(0, team.most_blocks, team.depth):
             peer = job.level + start
-            address = ptx.in_block(exchange.slot(job.rank), where(peer < blocks, peer, 0))
-            exchange.write("shared::cluster", address, state, (peer < blocks) & (job.warp == 0))
-        ptx.order("barrier.cluster.arrive; barrier.cluster.wait;")
-        state = exchange.merged(row, 0, blocks, team.most_blocks)
-    return state
+            with when(peer < blocks):
+                slot, mailbox = ptx.in_block(in_cluster.slot(job.rank), peer), ptx.in_block(_mailbox(), peer)
+                for address, word in in_cluster.fields(slot, state):
+                    ptx.send(address, word, mailbox)
+    ptx.wait_for_bytes(_mailbox())
+    return in_cluster.merged(row, 0, blocks)

@@ -10,7 +10,7 @@ from cuda.core import Linker, LinkerOptions, ObjectCode
 from llvmlite import ir
 
 from polyops.backends.cuda.job import CudaJob
-from polyops.backends.cuda.schedules import CudaSpec
+from polyops.backends.cuda.spec import CudaSpec
 
 # numba-cuda 0.30 reads this name on import, and NumPy 2.5 removed it.
 with mock.patch.object(np, "row_stack", np.vstack, create=True):

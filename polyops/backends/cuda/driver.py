@@ -4,7 +4,6 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from cuda.bindings import driver
@@ -32,22 +31,15 @@ def gpu_count() -> int:
     return _call(driver.cuDeviceGetCount)
 
 
-@dataclass(frozen=True)
-class Gpu:
-    ordinal: int
-    capability: tuple[int, int]
-
-
 @functools.cache
-def gpu(ordinal: int) -> Gpu:
-    major, minor = (
-        _call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, ordinal))
-        for attribute in (
-            _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
+def capability(ordinal: int) -> tuple[int, int]:
+    device = _call(driver.cuDeviceGet, ordinal)
+    major = _call(
+        driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
     )
-    return Gpu(ordinal, (major, minor))
+    return major, _call(
+        driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
+    )
 
 
 @functools.cache
@@ -95,33 +87,43 @@ class KernelLaunch:
     """One kernel on one grid."""
 
     def __init__(
-        self, function: int, blocks: int, block: tuple[int, int], cluster: int, overlaps: bool
+        self, ordinal: int, function: int, blocks: int, block: tuple[int, int], cluster: int, overlaps: bool
     ) -> None:
         wanted = [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
         wanted += [
             (_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
         ] * overlaps
-        self._attributes = ctypes.create_string_buffer(
-            b"".join(struct.pack("I4x3I52x", *one) for one in wanted)
+        self._attributes = [struct.pack("I4x3I52x", *attribute) for attribute in wanted]
+        self._attribute_memory = ctypes.create_string_buffer(b"".join(self._attributes))
+        self._ordinal, self._function, self._grid = (
+            ordinal,
+            ctypes.c_void_p(function),
+            (blocks, 1, 1, *block, 1),
         )
-        # A CUlaunchConfig, either side of its stream.
-        self._before = struct.pack("7I4x", blocks, 1, 1, *block, 1, 0)
-        self._after = struct.pack("PI4x", ctypes.addressof(self._attributes), len(wanted))
-        self._function, self._launch = ctypes.c_void_p(function), _bare("cuLaunchKernelEx")
 
     def _config(self, stream: int) -> bytes:
-        return self._before + stream.to_bytes(8, "little") + self._after
+        """A CUlaunchConfig."""
+        attributes = ctypes.addressof(self._attribute_memory), len(self._attributes)
+        return struct.pack("7I4xPPI4x", *self._grid, 0, stream, *attributes)
 
-    def __call__(self, words: bytes, stream: int) -> None:
-        if status := self._launch(
-            self._config(stream), self._function, ctypes.byref(ctypes.c_char_p(words)), None
-        ):
-            _check(status, "cuLaunchKernelEx")
+    def bound(self, fixed: bytes) -> Callable[[bytes, int], None]:
+        """A function that launches on a stream, with the given words and then `fixed` as the parameter."""
+        bare, function, config = (
+            _bare("cuLaunchKernelEx"),
+            self._function,
+            functools.lru_cache(8)(self._config),
+        )
+        in_own_context, by_reference, text = in_context(self._ordinal, bare), ctypes.byref, ctypes.c_char_p
+
+        def launch(words: bytes, stream: int) -> None:
+            parameters = by_reference(text(words + fixed))
+            # The driver refuses a kernel of another context, and asking it first would cost every call.
+            if bare(config(stream), function, parameters, None):
+                _check(in_own_context(config(stream), function, parameters, None), "cuLaunchKernelEx")
+
+        return launch
 
     def fits(self) -> bool:
         """Whether the GPU can run one whole cluster at once, which a slice of a GPU may not."""
-        clusters = ctypes.c_int()
-        status = _bare("cuOccupancyMaxActiveClusters")(
-            ctypes.byref(clusters), self._function, self._config(0)
-        )
-        return not status and clusters.value > 0
+        clusters, ask = ctypes.c_int(), in_context(self._ordinal, _bare("cuOccupancyMaxActiveClusters"))
+        return not ask(ctypes.byref(clusters), self._function, self._config(0)) and clusters.value > 0

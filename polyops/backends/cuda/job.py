@@ -1,17 +1,27 @@
 """The job that CUDA steps are given: a thread's place in its team, and its share of a row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from llvmlite import ir
 
 from polyops.backends.cuda import ptx
-from polyops.backends.cuda.schedules import DISGUISED_USES, WARP, CudaSpec
+from polyops.backends.cuda.spec import DISGUISED_USES, WARP, CudaSpec
 from polyops.backends.job import Job
 from polyops.dtypes import INT32, INT64, UINT32
 from polyops.lanes import Ramp, Value, Values, constant, minimum, where
 from polyops.lanes.target import builder
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One vector of a thread's chunk. A condition of None always holds."""
+
+    column: Ramp
+    inside: Value | None  # the row: for the whole vector, or lane by lane
+    needed: Value | None  # it starts before the formula's limit
 
 
 class CudaJob(Job):
@@ -24,7 +34,7 @@ class CudaJob(Job):
         self.spec, self.team, self._parameter = spec, spec.team, words
         self.target = ptx.CudaTarget(spec.capability)
         self.piece_columns = 1 if self.layout.across else self.lanes
-        self.piece_distance = self.team.depth * self.piece_columns
+        self.lane_distance = self.team.depth if self.team.interleaved else 1
 
     def word_bits(self, position: int) -> Value:
         return Value(builder().extract_value(self._parameter, position), INT64)
@@ -68,10 +78,12 @@ class CudaJob(Job):
         return (self.level | self.warp | self.rank) == 0
 
     def open_turn(self, turn: int) -> Values:
-        """The row of one of the team's turns. Past the last row there is a copy of it, with no columns."""
+        """The row of one of the team's turns. Past the last row there is a copy of it, which does not exist."""
         block = ptx.special("clusterid.x" if self.team.many_blocks else "ctaid.x").astype(INT64)
         number = (block * self.team.turns + turn) * ptx.special("ntid.y") + ptx.special("tid.y")
         exists, number = number < self.word("team.count"), minimum(number, self.word("team.count") - 1)
+        if self.spec.kernel == "streamed":
+            number = where(self.word("team.backwards") == 0, number, self.word("team.count") - 1 - number)
         rank = self.layout.row_rank
         if self.layout.across:
             groups, rows = self.word("team.groups"), self.word(f"work.row{rank - 1}")
@@ -83,11 +95,19 @@ class CudaJob(Job):
             coordinates = self.coordinates(number, "row", rank)
         row = self.open_row(coordinates, exists=exists)
         member = self.rank * self.setting("warps") + self.warp
-        row["first"] = row.start + (
-            member * (self.team.pieces * self.piece_distance) + self.level * self.piece_columns
-        )
-        row["stop"] = where(exists, row.stop, 0)
+        in_warp = self.level * (1 if self.team.interleaved else self.piece_columns)
+        row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + in_warp)
         return row
+
+    @property
+    def piece_distance(self) -> Value | int:
+        """The columns that the whole team covers with one piece each."""
+        in_warp = self.team.depth * self.piece_columns
+        return (
+            (self.setting("warps") * self.setting("blocks") * in_warp).view(INT32)
+            if self.team.many_warps
+            else in_warp
+        )
 
     def disguised(self, value: Value, use: str) -> Value:
         """The same bits, in a form that the assembler cannot tell is the same.
@@ -100,20 +120,18 @@ class CudaJob(Job):
             return value
         return (value.view(UINT32) ^ self.setting(f"zero_for_{use}")).view(value.dtype)
 
-    def pieces(
-        self, row: Values, first: Value, complete: bool, use: str
-    ) -> Iterator[tuple[Ramp, Value | None]]:
-        """The columns of each piece of the chunk at `first`, and which are inside the row (None for all)."""
-        remaining = self.disguised(Ramp(first).distance_to(row.stop), use)
-        for piece in range(self.team.pieces):
-            offset = piece * self.piece_distance
-            offsets = constant(range(offset, offset + (self.lanes if self.spec.ragged else 1)), INT32)
-            yield Ramp(first, offset, self.piece_columns), None if complete else offsets < remaining
+    def pieces(self, row: Values, first: Value, sure: int, use: str) -> Iterator[Piece]:
+        """The pieces of the chunk at `first`, of which the first `sure` are known to lie inside the row."""
+        remaining, distance = self.disguised(Ramp(first).distance_to(row.stop), use), self.piece_distance
+        for number in range(self.team.pieces):
+            offset, slide = (number * distance, 0) if isinstance(distance, int) else (0, number * distance)
+            column = Ramp(first, offset, self.piece_columns, self.lane_distance, slide)
+            checked = column if self.spec.ragged else column.lane(0)
+            inside = None if number < sure else checked.offsets() < remaining - slide
+            yield Piece(column, inside, column.lane(0) < row.limit if "limit" in row else None)
 
-    def views(
-        self, row: Values, first: Value, chunk: Sequence[Values], complete: bool, use: str
-    ) -> Iterator[tuple[Ramp, Values, Value | None]]:
-        """`pieces`, with what the formula sees of each."""
-        for (column, live), loaded in zip(self.pieces(row, first, complete, use), chunk, strict=True):
-            bits = Values({name: self.disguised(value, use) for name, value in loaded.items()})
-            yield column, self.view(row, column, bits), live
+    def seen(self, row: Values, piece: Piece, loaded: Values, use: str) -> Values:
+        """What the formula sees of a piece."""
+        if use != "keys":  # the first use has nothing to be told apart from
+            loaded = Values({name: self.disguised(bits, use) for name, bits in loaded.items()})
+        return self.view(row, piece.column, loaded)

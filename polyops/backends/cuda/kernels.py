@@ -3,14 +3,16 @@
 A thread takes its share in chunks, and loads all the pieces of a chunk before it uses any.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from polyops.backends.cuda import combining, ptx
 from polyops.backends.cuda.compiler import step
-from polyops.backends.cuda.job import CudaJob
+from polyops.backends.cuda.job import CudaJob, Piece
 from polyops.backends.job import State, add
 from polyops.dtypes import BOOL
-from polyops.lanes import Value, Values, constant, tree_reduce, where
+from polyops.formulas.base import Sums
+from polyops.lanes import Value, Values, branch, constant, tree_reduce, where
 
 Chunk = tuple[Values, ...]
 
@@ -45,41 +47,52 @@ def streamed(job: Any) -> None:
             emit_last(job, summary, column)
 
 
-def _load(job: CudaJob, row: Values, first: Value, complete: bool) -> Chunk:
-    pieces = []
-    for column, live in job.pieces(row, first, complete, "loads"):
-        if "limit" in row:
-            needed = column.lane(0) < row.limit
-            live = needed if live is None else live & needed
-        pieces.append(job.load(row, column, live))
-    return tuple(pieces)
+def _both(first: Value | None, second: Value | None) -> Value | None:
+    return first if second is None else second if first is None else first & second
 
 
-def _absorb(
-    job: CudaJob, row: Values, first: Value, chunk: Chunk, complete: bool, state: State | None
-) -> State:
+def _load(job: CudaJob, row: Values, first: Value, sure: int) -> Chunk:
+    pieces = job.pieces(row, first, sure, "loads")
+    return tuple(job.load(row, piece.column, _both(piece.inside, piece.needed)) for piece in pieces)
+
+
+def _each_piece(
+    job: CudaJob, row: Values, first: Value, chunk: Chunk, sure: int, use: str, compute: Any, skipped: Any
+) -> Iterator[tuple[Piece, Any]]:
+    """`compute(at, piece)` for each piece; or `skipped`, at no cost, for one past the formula's limit."""
+    for piece, loaded in zip(job.pieces(row, first, sure, use), chunk, strict=True):
+
+        def computed(piece: Piece = piece, loaded: Values = loaded) -> Any:
+            return compute(job.seen(row, piece, loaded, use), piece)
+
+        yield piece, computed() if piece.needed is None else branch(piece.needed, computed, lambda: skipped)
+
+
+def _absorb(job: CudaJob, row: Values, first: Value, chunk: Chunk, sure: int, state: State | None) -> State:
     formula = job.formula
+    peak, zeros = job.identity(job.row_lanes)
 
-    def folded(value: Value, live: Value | None, combine: Any, neutral: float) -> Value:
+    def folded(value: Value, inside: Value | None, combine: Any, neutral: float) -> Value:
         """One piece's part in its rows' statistics."""
-        if live is not None and live.lanes > 1:
-            value, live = where(live, value, neutral), None
+        if inside is not None and inside.lanes > 1:
+            value, inside = where(inside, value, neutral), None
         value = value if job.layout.across else value.reduce(combine)
-        return value if live is None else where(live, value, neutral)
+        return value if inside is None else where(inside, value, neutral)
 
-    peak = job.identity(job.row_lanes)[0]
+    def key(at: Values, piece: Piece) -> Value:
+        return folded(job.key(at), piece.inside, formula.higher, formula.lowest)
+
+    def terms(at: Values, piece: Piece) -> Sums:
+        return tuple(folded(term, piece.inside, Value.__add__, 0) for term in job.terms(at, peak))
+
     if formula.peaked:
-        views = job.views(row, first, chunk, complete, "keys")
-        keys = [folded(job.key(at), live, formula.higher, formula.lowest) for _, at, live in views]
-        peak = tree_reduce(formula.higher, keys)
-        peak = peak if state is None else formula.higher(peak, state[0])
+        keys = [value for _, value in _each_piece(job, row, first, chunk, sure, "keys", key, peak)]
+        peak = tree_reduce(formula.higher, keys if state is None else [*keys, state[0]])
     if not formula.sum_count:
         return peak, ()
-    views = job.views(row, first, chunk, complete, "terms")
-    terms = [
-        tuple(folded(term, live, Value.__add__, 0) for term in job.terms(at, peak)) for _, at, live in views
-    ]
-    sums = tree_reduce(add, terms)
+    sums = tree_reduce(
+        add, [value for _, value in _each_piece(job, row, first, chunk, sure, "terms", terms, zeros)]
+    )
     return peak, sums if state is None else add(job.rebased(row, state, peak), sums)
 
 
@@ -89,17 +102,19 @@ def _summarise(job: CudaJob, row: Values, state: State) -> Values:
     return summary
 
 
-def _emit(job: CudaJob, summary: Values, first: Value, chunk: Chunk, complete: bool) -> None:
+def _emit(job: CudaJob, summary: Values, first: Value, chunk: Chunk, sure: int) -> None:
     if job.out is None:
         return
-    for column, at, live in job.views(summary, first, chunk, complete, "output"):
-        job.write_bits(job.out, summary, column, job.output(at), live)
+    outputs = _each_piece(
+        job, summary, first, chunk, sure, "output", lambda at, _: job.output(at), job.filler()
+    )
+    for piece, bits in outputs:
+        job.write_bits(job.out, summary, piece.column, bits, _both(piece.inside, summary.exists))
 
 
 @step
 def enter(job: CudaJob) -> tuple[Values, ...]:
-    if job.team.many_blocks and job.formula.reduces:
-        ptx.order("barrier.cluster.arrive.relaxed;")
+    combining.prepare(job)
     if job.spec.overlaps_launch:
         # This kernel may be started while the one before it ends; it touches no memory until that has.
         ptx.order("griddepcontrol.wait; griddepcontrol.launch_dependents;")
@@ -108,13 +123,14 @@ def enter(job: CudaJob) -> tuple[Values, ...]:
 
 @step
 def load_all(job: CudaJob, rows: tuple[Values, ...]) -> tuple[Chunk, ...]:
-    return tuple(_load(job, row, row.first, False) for row in rows)
+    return tuple(_load(job, row, row.first, job.team.sure_pieces) for row in rows)
 
 
 @step
 def summarise_all(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, ...]) -> tuple[Values, ...]:
     states = [
-        _absorb(job, row, row.first, chunk, False, None) for row, chunk in zip(rows, chunks, strict=True)
+        _absorb(job, row, row.first, chunk, job.team.sure_pieces, None)
+        for row, chunk in zip(rows, chunks, strict=True)
     ]
     return tuple(_summarise(job, row, state) for row, state in zip(rows, states, strict=True))
 
@@ -122,15 +138,15 @@ def summarise_all(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, .
 @step
 def emit_all(job: CudaJob, summaries: tuple[Values, ...], chunks: tuple[Chunk, ...]) -> None:
     for summary, chunk in zip(summaries, chunks, strict=True):
-        _emit(job, summary, summary.first, chunk, False)
+        _emit(job, summary, summary.first, chunk, job.team.sure_pieces)
 
 
 @step
 def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
     """This thread's first chunk, the last column at which one is complete, the row's end, and the stride."""
-    reach = (job.team.pieces - 1) * job.piece_distance + job.piece_columns
-    stride = job.word("team.warps") * job.word("team.blocks") * (job.team.pieces * job.piece_distance)
-    return row.first, row.stop - reach, row.stop, stride
+    distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, 0)
+    reach = (job.team.pieces - 1) * distance + (job.piece_columns - 1) * job.lane_distance + 1
+    return row.first, stop - reach, stop, job.team.pieces * distance
 
 
 @step
@@ -150,12 +166,12 @@ def nothing(job: CudaJob) -> State:
 
 @step
 def absorb_complete(job: CudaJob, row: Values, first: Value, state: State) -> State:
-    return _absorb(job, row, first, _load(job, row, first, True), True, state)
+    return _absorb(job, row, first, _load(job, row, first, job.team.pieces), job.team.pieces, state)
 
 
 @step
 def absorb_last(job: CudaJob, row: Values, first: Value, state: State) -> State:
-    return _absorb(job, row, first, _load(job, row, first, False), False, state)
+    return _absorb(job, row, first, _load(job, row, first, 0), 0, state)
 
 
 summarise = step(_summarise)
@@ -164,10 +180,10 @@ summarise = step(_summarise)
 @step
 def emit_complete(job: CudaJob, summary: Values, first: Value) -> None:
     if job.out is not None:
-        _emit(job, summary, first, _load(job, summary, first, True), True)
+        _emit(job, summary, first, _load(job, summary, first, job.team.pieces), job.team.pieces)
 
 
 @step
 def emit_last(job: CudaJob, summary: Values, first: Value) -> None:
     if job.out is not None:
-        _emit(job, summary, first, _load(job, summary, first, False), False)
+        _emit(job, summary, first, _load(job, summary, first, 0), 0)

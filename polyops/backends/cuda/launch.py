@@ -1,7 +1,7 @@
 """Prepares the CUDA kernels for a problem."""
 
 import functools
-import operator
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,13 +9,14 @@ from typing import Any
 from polyops.arrays.library import Library
 from polyops.backends import disk_cache
 from polyops.backends.cuda import driver
-from polyops.backends.cuda.schedules import MOST_BLOCKS, Chip, CudaSpec, Grid, plan_for
-from polyops.backends.work import work_for
+from polyops.backends.cuda.schedules import Grid, Plan, plan_for
+from polyops.backends.cuda.spec import CudaSpec
+from polyops.backends.cuda.teams import ACCESS_BYTES, MOST_BLOCKS, Chip
+from polyops.backends.spec import packer
+from polyops.backends.work import Work, work_for
 from polyops.dtypes import UINT8
 from polyops.problem import Problem
 from polyops.registry import Launch
-
-_ALIGNMENT = 16
 
 
 def machine_code(spec: CudaSpec) -> bytes:
@@ -34,49 +35,58 @@ def _function(spec: CudaSpec, ordinal: int) -> int:
 
 
 def chip_of(ordinal: int) -> Chip:
-    capability = driver.gpu(ordinal).capability
+    capability = driver.capability(ordinal)
     return Chip(capability, MOST_BLOCKS if capability >= (9, 0) else 1)
 
 
 def _kernel_launch(grid: Grid, ordinal: int) -> driver.KernelLaunch:
+    function = _function(grid.spec, ordinal)
     return driver.KernelLaunch(
-        _function(grid.spec, ordinal), grid.blocks, grid.block, grid.cluster, grid.spec.overlaps_launch
+        ordinal, function, grid.blocks, grid.block, grid.cluster, grid.spec.overlaps_launch
     )
+
+
+def _plan_that_fits(work: Work, ordinal: int, misaligned: frozenset[str]) -> Plan:
+    chip = chip_of(ordinal)
+    while (first := (plan := plan_for(work, chip, misaligned)).grids[0]).cluster > 1:
+        if _kernel_launch(first, ordinal).fits():
+            break
+        chip = chip._replace(most_blocks=first.cluster // 2)
+    return plan
+
+
+def _runner(plan: Plan, library: Library, device: str, ordinal: int) -> Callable[[bytes, int], None]:
+    """A function of the call's packed arguments and its stream."""
+    kernels = [_kernel_launch(grid, ordinal).bound(grid.binding.fixed) for grid in plan.grids]
+    if not plan.workspace_bytes:
+        return kernels[0]
+    allocate = library.allocator((plan.workspace_bytes,), UINT8, device)
+
+    def run(arguments: bytes, stream: int) -> None:
+        workspace = allocate()  # its pool hands it out again only to later work on this stream
+        arguments += struct.pack("q", library.address(workspace))
+        for kernel in kernels:
+            kernel(arguments, stream)
+
+    return run
 
 
 def prepare(problem: Problem, library: Library, device: str) -> Launch:
     work, ordinal = work_for(problem), int(device.partition(":")[2])
-    address, current_stream = library.address, library.stream_getter(device)
+    address, current_stream, pack = library.address, library.stream_getter(device), packer(work)
 
     @functools.cache
-    def runner(misaligned: tuple[bool, ...]) -> Callable[..., None]:
-        names = frozenset(name for name, is_off in zip(work.arguments, misaligned, strict=False) if is_off)
-        chip = chip_of(ordinal)
-        while True:
-            plan = plan_for(work, chip, names)
-            launches = [(_kernel_launch(grid, ordinal), grid.binding.fixed) for grid in plan.grids]
-            cluster = plan.grids[0].cluster
-            if cluster == 1 or driver.in_context(ordinal, launches[0][0].fits)():
-                break
-            chip = chip._replace(most_blocks=cluster // 2)
-        pack = struct.Struct(plan.grids[0].binding.call_format).pack
-        allocate = library.allocator((plan.workspace_bytes,), UINT8, device) if plan.workspace_bytes else None
+    def runner(misaligned: frozenset[str]) -> Callable[[bytes, int], None]:
+        return _runner(_plan_that_fits(work, ordinal, misaligned), library, device, ordinal)
 
-        def run(*arguments: Any) -> None:
-            # The library's pool hands the workspace out again only to later work on this stream.
-            workspace = allocate() if allocate else None
-            words, stream = (
-                pack(*arguments, address(workspace)) if allocate else pack(*arguments),
-                current_stream(),
-            )
-            for kernel, fixed in launches:
-                kernel(words + fixed, stream)
-
-        return driver.in_context(ordinal, run)
+    none: frozenset[str] = frozenset()
 
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        addresses = list(map(address, arrays))
-        aligned = not functools.reduce(operator.or_, addresses) % _ALIGNMENT
-        runner(() if aligned else tuple(bool(one % _ALIGNMENT) for one in addresses))(*addresses, *scalars)
+        addresses, misaligned = [*map(address, arrays)], none
+        if math.gcd(ACCESS_BYTES, *addresses) != ACCESS_BYTES:
+            misaligned = frozenset(
+                n for n, at in zip(work.arguments, addresses, strict=False) if at % ACCESS_BYTES
+            )
+        runner(misaligned)(pack(*addresses, *scalars), current_stream())
 
     return launch

@@ -48,7 +48,7 @@ def why_no_numba(device: str) -> str | None:
     # Found, not imported: that takes a second, and cached kernels do without it.
     if importlib.util.find_spec("numba_cuda") is None:
         return f"numba-cuda is missing: {_INSTALL}"
-    capability = driver.gpu(int(device.partition(":")[2] or 0)).capability
+    capability = driver.capability(int(device.partition(":")[2] or 0))
     return (
         "the GPU has compute capability {}.{}, below 7.5".format(*capability)
         if capability < _OLDEST_GPU

@@ -58,6 +58,9 @@ class CudaTarget:
             return _lanewise("max.NaN.f32", a, b)
         return where((a > b) | a.is_nan(), a, b)
 
+    def reciprocal(self, value: Value) -> Value:
+        return _lanewise("rcp.approx.f32", value) if value.dtype == FLOAT32 else 1 / value
+
     def hardware_exp2(self, power: Value) -> Value | None:
         return _lanewise("ex2.approx.ftz.f32", power) if power.dtype == FLOAT32 else None
 
@@ -139,7 +142,8 @@ def butterfly(value: Value, distance: int) -> Value:
 
 def shared_memory(name: str, size: int) -> Value:
     """The address of a block's `size` bytes of that name."""
-    variable = ir.GlobalVariable(builder().module, ir.ArrayType(ir.IntType(8), size), name, _SHARED_SPACE)
+    module, kind = builder().module, ir.ArrayType(ir.IntType(8), size)
+    variable = module.globals.get(name) or ir.GlobalVariable(module, kind, name, _SHARED_SPACE)
     variable.linkage, variable.align = "internal", 16
     variable.initializer = variable.value_type(ir.Undefined)
     return Value(builder().ptrtoint(variable, llvm_type(INT64)), INT64).astype(UINT32)
@@ -148,6 +152,24 @@ def shared_memory(name: str, size: int) -> Value:
 def in_block(address: Value, rank: Value) -> Value:
     """A shared address, as it is in another block of the cluster."""
     return instruction("mapa.shared::cluster.u32 $0, $1, $2;", [UINT32], address, rank)[0]
+
+
+def expect_bytes(barrier: Value, count: Value) -> None:
+    """Sets up a barrier in shared memory that opens when `count` bytes have been sent to it."""
+    text = "mbarrier.init.shared::cta.b64 [$0], 1; mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"
+    instruction(text + " fence.mbarrier_init.release.cluster;", [], barrier, count, ordered=True)
+
+
+def send(address: Value, word: Value, barrier: Value) -> None:
+    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
+    instruction(text, [], address, word, barrier, ordered=True)
+
+
+def wait_for_bytes(barrier: Value) -> None:
+    text = (
+        "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [$0], 0; @!open bra again;}"
+    )
+    instruction(text, [], barrier, ordered=True)
 
 
 def order(text: str) -> None:
