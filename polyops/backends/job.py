@@ -203,7 +203,9 @@ class Job:
         return Values({operand.name: self.read_bits(operand, row, column, live) for operand in self.inputs})
 
     def view(self, row: Values, column: Ramp, loaded: Values) -> Values:
-        elements = {operand.name: self.decode(operand, loaded[operand.name]) for operand in self.inputs}
+        elements = {
+            operand.name: self.decode(operand, loaded[operand.name]) for operand in self.inputs if loaded
+        }
         indices = {operand.name: self._index(operand, row, column) for operand in self.indices}
         return self.scope(row, **elements, **indices)
 

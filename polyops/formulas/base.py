@@ -52,7 +52,7 @@ class Formula:
     picks: ClassVar[bool] = False
     # The output at and after the column that `begin` names as `limit`, where nothing is read.
     beyond_limit: ClassVar[float] = 0.0
-    # Works best on runs of consecutive elements, even where they cannot be loaded as one.
+    # Uses `drawn`, which is cheapest on runs of consecutive elements, even where they cannot be loaded as one.
     wants_runs: ClassVar[bool] = False
 
     @classmethod
@@ -85,6 +85,10 @@ class Formula:
 
     def begin(self, row: Values) -> dict[str, Value]:
         return {}
+
+    def drawn(self, at: Values) -> Value:
+        """Costly booleans that depend on no element. A schedule may work them out once, as `at.drawn`."""
+        raise NotImplementedError
 
     def key(self, at: Values) -> Value:
         raise NotImplementedError

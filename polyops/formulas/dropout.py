@@ -24,8 +24,11 @@ class Dropping(Formula):
         whole = problem.options.get("whole_shape", problem.shape)
         return {**super().indices(problem), "position": Index(shapes.contiguous_strides(whole, 1), "offset")}
 
+    def drawn(self, at: Values) -> Value:
+        return philox.keeps(at.position, at.seed, at.threshold)
+
     def dropped(self, at: Values, value: Value) -> Value:
-        return where(philox.keeps(at.position, at.seed, at.threshold), value, 0)
+        return where(at.drawn if "drawn" in at else self.drawn(at), value, 0)
 
 
 @dataclass(frozen=True)

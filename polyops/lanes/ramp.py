@@ -1,4 +1,4 @@
-"""Indices that rise evenly from lane to lane."""
+"""Indices that rise in a fixed pattern from lane to lane."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from polyops.lanes.value import Value, constant, maximum, minimum
 
 @dataclass(frozen=True, eq=False)
 class Ramp:
-    """The indices `base + slide + offset + step * lane`, where `slide` is a small int32.
+    """Indices from `base + slide + offset` on, in runs of consecutive ones that start `step` apart.
 
     The parts stay apart, so that comparing 64-bit indices costs one 32-bit compare a lane.
     """
@@ -16,21 +16,25 @@ class Ramp:
     base: Value
     offset: int = 0
     lanes: int = 1
-    step: int = 1  # a power of two
-    slide: Value | int = 0
+    run: int = 1  # this and `step` are powers of two
+    step: int = 1
+    slide: Value | int = 0  # a small int32
 
     @property
     def first(self) -> Value:
         return self.base + self.slide + self.offset
 
+    def _rises(self) -> list[int]:
+        return [lane // self.run * self.step + lane % self.run for lane in range(self.lanes)]
+
     def lane(self, lane: int) -> "Ramp":
-        return replace(self, offset=self.offset + self.step * lane, lanes=1)
+        return replace(self, offset=self.offset + self._rises()[lane], lanes=1)
 
     def value(self) -> Value:
-        return self.first + constant(range(0, self.lanes * self.step, self.step), INT64)
+        return self.first + constant(self._rises(), INT64)
 
     def offsets(self) -> Value:
-        return constant(range(self.offset, self.offset + self.lanes * self.step, self.step), INT32)
+        return constant([self.offset + rise for rise in self._rises()], INT32)
 
     def distance_to(self, index: Value) -> Value:
         """`index - base - slide` as an int32, which saturates where that changes no comparison."""
@@ -44,5 +48,5 @@ class Ramp:
 
     def holds(self, index: Value) -> Value:
         """Whether any lane equals a one-lane index."""
-        lane_bits = (self.lanes - 1) * self.step
+        lane_bits = self._rises()[-1]
         return ((self.distance_to(index) - self.offset).view(UINT32) & (0xFFFFFFFF ^ lane_bits)) == 0

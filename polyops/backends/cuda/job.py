@@ -1,15 +1,17 @@
 """The job that CUDA steps are given: a thread's place in its team, and its share of a row."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from polyops.backends.cuda import ptx
+from polyops.backends.cuda import pairs, ptx
 from polyops.backends.cuda.spec import DISGUISED_USES, WARP, CudaSpec
 from polyops.backends.job import Job
+from polyops.backends.spec import Access, Step
 from polyops.dtypes import INT32, INT64, UINT32
 from polyops.lanes import Ramp, Value, Values, constant, minimum, where
 from polyops.lanes.target import builder
@@ -24,6 +26,10 @@ class Piece:
     needed: Value | None  # it starts before the formula's limit
 
 
+def both(first: Value | None, second: Value | None) -> Value | None:
+    return first if second is None else second if first is None else first & second
+
+
 class CudaJob(Job):
     """Its words are the kernel's one parameter. See `Team` for how threads are laid out."""
 
@@ -34,7 +40,7 @@ class CudaJob(Job):
         self.spec, self.team, self._parameter = spec, spec.team, words
         self.target = ptx.CudaTarget(spec.capability)
         self.piece_columns = 1 if self.layout.across else self.lanes
-        self.lane_distance = self.team.depth if self.team.interleaved else 1
+        self.run = self.team.interleaved or self.piece_columns
 
     def word_bits(self, position: int) -> Value:
         return Value(builder().extract_value(self._parameter, position), INT64)
@@ -95,7 +101,7 @@ class CudaJob(Job):
             coordinates = self.coordinates(number, "row", rank)
         row = self.open_row(coordinates, exists=exists)
         member = self.rank * self.setting("warps") + self.warp
-        in_warp = self.level * (1 if self.team.interleaved else self.piece_columns)
+        in_warp = self.level * self.run
         row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + in_warp)
         return row
 
@@ -125,13 +131,53 @@ class CudaJob(Job):
         remaining, distance = self.disguised(Ramp(first).distance_to(row.stop), use), self.piece_distance
         for number in range(self.team.pieces):
             offset, slide = (number * distance, 0) if isinstance(distance, int) else (0, number * distance)
-            column = Ramp(first, offset, self.piece_columns, self.lane_distance, slide)
+            column = Ramp(first, offset, self.piece_columns, self.run, self.run * self.team.depth, slide)
             checked = column if self.spec.ragged else column.lane(0)
             inside = None if number < sure else checked.offsets() < remaining - slide
-            yield Piece(column, inside, column.lane(0) < row.limit if "limit" in row else None)
+            # Threads that pass pairs to each other must skip a piece together.
+            start = (
+                replace(column, base=first - self.level * self.run) if self.team.interleaved == 2 else column
+            )
+            yield Piece(column, inside, start.lane(0) < row.limit if "limit" in row else None)
+
+    def _in_pairs(self, operand: Access, piece: Piece) -> bool:
+        paired = self.team.interleaved == 2 == operand.itemsize
+        return paired and operand.column_step is Step.UNIT and piece.inside is None
+
+    def load_chunk(self, row: Values, pieces: list[Piece]) -> list[Values]:
+        """Starts every load before it waits for any."""
+
+        def start(operand: Access, piece: Piece) -> Any:
+            if self._in_pairs(operand, piece):
+                return pairs.start_load(
+                    self.address(operand, row, piece.column), self.lanes // 2, piece.needed
+                )
+            return self.read_bits(operand, row, piece.column, both(piece.inside, piece.needed))
+
+        def finish(operand: Access, piece: Piece, loaded: Any) -> Value:
+            in_pairs = self._in_pairs(operand, piece)
+            return (
+                pairs.finish_load(self.address(operand, row, pieces[0].column), loaded)
+                if in_pairs
+                else loaded
+            )
+
+        started = [[(operand, piece, start(operand, piece)) for operand in self.inputs] for piece in pieces]
+        return [Values({load[0].name: finish(*load) for load in loads}) for loads in started]
+
+    def store_piece(self, row: Values, piece: Piece, bits: Value) -> None:
+        assert self.out is not None
+        if self._in_pairs(self.out, piece):
+            pairs.store(self.address(self.out, row, piece.column), bits, row.exists)
+        else:
+            self.write_bits(self.out, row, piece.column, bits, both(piece.inside, row.exists))
+
+    def lane_bits(self) -> Value:
+        return constant([1 << lane for lane in range(self.lanes)], UINT32)
 
     def seen(self, row: Values, piece: Piece, loaded: Values, use: str) -> Values:
         """What the formula sees of a piece."""
         if use != "keys":  # the first use has nothing to be told apart from
             loaded = Values({name: self.disguised(bits, use) for name, bits in loaded.items()})
-        return self.view(row, piece.column, loaded)
+        at = self.view(row, piece.column, loaded)
+        return Values(at, drawn=(loaded.drawn & self.lane_bits()) != 0) if "drawn" in loaded else at

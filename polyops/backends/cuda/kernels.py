@@ -10,7 +10,7 @@ from polyops.backends.cuda import combining, ptx
 from polyops.backends.cuda.compiler import step
 from polyops.backends.cuda.job import CudaJob, Piece
 from polyops.backends.job import State, add
-from polyops.dtypes import BOOL
+from polyops.dtypes import BOOL, UINT32
 from polyops.formulas.base import Sums
 from polyops.lanes import Value, Values, branch, constant, tree_reduce, where
 
@@ -47,13 +47,19 @@ def streamed(job: Any) -> None:
             emit_last(job, summary, column)
 
 
-def _both(first: Value | None, second: Value | None) -> Value | None:
-    return first if second is None else second if first is None else first & second
-
-
 def _load(job: CudaJob, row: Values, first: Value, sure: int) -> Chunk:
-    pieces = job.pieces(row, first, sure, "loads")
-    return tuple(job.load(row, piece.column, _both(piece.inside, piece.needed)) for piece in pieces)
+    pieces = list(job.pieces(row, first, sure, "loads"))
+    chunk = job.load_chunk(row, pieces)
+    if job.formula.wants_runs and job.spec.kernel == "held":
+        # Once for all passes, while the loads are under way.
+        def drawn(at: Values, piece: Piece) -> Value:
+            return where(job.formula.drawn(at), job.lane_bits(), 0).reduce(Value.__or__)
+
+        draws = _each_piece(
+            job, row, first, (Values(),) * len(pieces), sure, "keys", drawn, constant(0, UINT32)
+        )
+        chunk = [Values(loaded, drawn=bits) for loaded, (_, bits) in zip(chunk, draws, strict=True)]
+    return tuple(chunk)
 
 
 def _each_piece(
@@ -109,7 +115,7 @@ def _emit(job: CudaJob, summary: Values, first: Value, chunk: Chunk, sure: int) 
         job, summary, first, chunk, sure, "output", lambda at, _: job.output(at), job.filler()
     )
     for piece, bits in outputs:
-        job.write_bits(job.out, summary, piece.column, bits, _both(piece.inside, summary.exists))
+        job.store_piece(summary, piece, bits)
 
 
 @step
@@ -145,7 +151,9 @@ def emit_all(job: CudaJob, summaries: tuple[Values, ...], chunks: tuple[Chunk, .
 def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
     """This thread's first chunk, the last column at which one is complete, the row's end, and the stride."""
     distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, 0)
-    reach = (job.team.pieces - 1) * distance + (job.piece_columns - 1) * job.lane_distance + 1
+    # The same for a whole warp, and short of the last column: a pair's load takes in the value after it.
+    in_warp = job.team.depth * job.piece_columns - job.level * job.run + (job.team.interleaved == 2)
+    reach = (job.team.pieces - 1) * distance + in_warp
     return row.first, stop - reach, stop, job.team.pieces * distance
 
 

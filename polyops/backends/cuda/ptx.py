@@ -8,7 +8,7 @@ from llvmlite import ir
 from polyops.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, UINT32, UINT64
 from polyops.lanes import Value, concatenate, constant, halves, where
 from polyops.lanes.target import builder
-from polyops.lanes.value import llvm_type
+from polyops.lanes.value import agree, llvm_type
 
 _REGISTERS = {UINT16: "h", UINT32: "r", INT32: "r", UINT64: "l", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
 _SHARED_SPACE = 3
@@ -138,6 +138,16 @@ def butterfly(value: Value, distance: int) -> Value:
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
     words = [instruction(text, [UINT32], word, ordered=True)[0] for word in value.view(UINT32).split()]
     return concatenate(words).view(value.dtype)
+
+
+def from_thread(word: Value, thread: Value) -> Value:
+    """The word that another thread of this warp offers. Its number wraps around."""
+    return instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [UINT32], word, thread, ordered=True)[0]
+
+
+def funnel(low: Value, high: Value, shift: Value | int) -> Value:
+    """32 bits of the two words joined, from bit `shift` up."""
+    return instruction("shf.r.wrap.b32 $0, $1, $2, $3;", [UINT32], *agree(low, high, shift))[0]
 
 
 def shared_memory(name: str, size: int) -> Value:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from polyops.backends.cuda import teams
-from polyops.backends.cuda.spec import BLOCK_THREADS, DISGUISED_USES, CudaSpec
+from polyops.backends.cuda.spec import DISGUISED_USES, CudaSpec
 from polyops.backends.cuda.teams import ACCESS_BYTES, Chip, Geometry
 from polyops.backends.spec import Binding, bind
 from polyops.backends.split import split
@@ -51,11 +51,9 @@ def _grid(
     }
     settings |= {f"zero_for_{use}": 0 for use in DISGUISED_USES}
     binding = bind(work, lanes, {f"team.{name}": value for name, value in settings.items()}, loads_whole)
-    ragged = team.interleaved or (not work.across and work.length % lanes != 0)
-    # The random number generator's keys need registers of their own.
-    resident_threads = 768 if work.formula.wants_runs and team.most_threads == BLOCK_THREADS else 1024
+    ragged = team.interleaved > 0 or (not work.across and work.length % lanes != 0)
     load_hint = "global" if work.emits else "global.L1::no_allocate"
-    spec = CudaSpec(kernel, binding.layout, team, ragged, chip.capability, resident_threads, load_hint)
+    spec = CudaSpec(kernel, binding.layout, team, ragged, chip.capability, load_hint)
     threads = team.width * team.depth * warps
     in_block = 1 if team.many_blocks else max(_FEWEST_THREADS // threads, 1)
     return Grid(spec, binding, ceil_div(count, in_block * team.turns) * blocks, (threads, in_block), blocks)

@@ -22,11 +22,12 @@ class Team:
     sure_pieces: int = 0  # the first pieces, which lie inside the row for every thread and need no check
     width: int = 1
     turns: int = 1
-    # A vector's lanes lie `depth` columns apart and are loaded singly, which suits any alignment.
-    interleaved: bool = False
+    # If not 0, a vector is made of runs this long, each beside the next thread's, which suits any alignment.
+    interleaved: int = 0
     many_warps: bool = False
     most_threads: int = BLOCK_THREADS  # in a block
     most_blocks: int = 1  # in a cluster
+    resident_threads: int = 1024  # in a multiprocessor, which sets the registers that each may use
 
     @property
     def many_blocks(self) -> bool:
@@ -40,7 +41,6 @@ class CudaSpec:
     team: Team
     ragged: bool  # the row may end inside a vector
     capability: tuple[int, int]
-    resident_threads: int  # in a multiprocessor, which sets the registers that each may use
     load_hint: str
 
     @property

@@ -4,6 +4,7 @@ Along the last axis, whatever decides the order of a sum depends on the row's le
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from polyops.backends.cuda.spec import BLOCK_THREADS, WARP, Team
@@ -18,10 +19,18 @@ _HELD_REGISTERS = 32  # of data in a thread; at 64 registers in all, a multiproc
 _STREAMED_REGISTERS = 16
 _MOST_CHUNKS = 16  # for one thread, whose float32 sum would drift with more
 _TEAMS_WANTED = 2048  # several waves, so that the last one's idle share is small
-_PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # each is a kernel, so there are few
+_PIECE_COUNTS = (0, 1, 2, 4, 6, 8, 12, 16, 24, 32)  # each is a kernel, so there are few
 # Warps in a block and blocks in a cluster, best first: small blocks overlap each other's loads and stores.
-_SPREADS = ((16, 1), (8, MOST_BLOCKS), (16, MOST_BLOCKS), (32, MOST_BLOCKS))
-_ACROSS_SPREADS = ((16, 1), (16, 8))
+Spreads = tuple[tuple[int, int], ...]
+_SPREADS = ((16, 1), (4, MOST_BLOCKS), (8, MOST_BLOCKS), (16, MOST_BLOCKS), (32, MOST_BLOCKS))
+# Across rows, best first: bytes in a vector, registers of data, the cache line's share, and spreads.
+_ACROSS_CHOICES: tuple[tuple[int, int, int, Spreads], ...] = (
+    (8, _HELD_REGISTERS, 1, ((8, 1),)),
+    (8, _HELD_REGISTERS, 2, ((8, 1),)),
+    (16, 2 * _HELD_REGISTERS, 1, ((8, MOST_BLOCKS), (16, MOST_BLOCKS))),
+    (16, 2 * _HELD_REGISTERS, 2, ((16, MOST_BLOCKS),)),
+    (16, 2 * _HELD_REGISTERS, 4, ((16, MOST_BLOCKS),)),
+)
 
 
 class Chip(NamedTuple):
@@ -36,11 +45,6 @@ class Geometry(NamedTuple):
     warps: int = 1
     blocks: int = 1
     part: int | None = None  # cut rows into parts of this many columns
-
-    @property
-    def team_columns(self) -> int:
-        """The columns in one chunk of every thread, for a team along rows."""
-        return self.warps * self.team.depth * self.team.pieces * self.lanes
 
 
 def _power_of_two(at_least: int) -> int:
@@ -70,38 +74,41 @@ def _in_one_warp(work: Work, lanes: int, vectors: int, depth: int, width: int = 
     return Geometry("held", lanes, Team(depth, pieces, sure, width, turns))
 
 
-def _in_many_warps(
-    length: int, columns: int, pieces: int, chip: Chip, spreads: tuple[tuple[int, int], ...]
-) -> tuple[int, int, int] | None:
-    """Warps in a block, blocks in a cluster, and sure pieces; or None if the row does not fit.
-
-    A warp covers `columns` with each piece.
-    """
-    needed = ceil_div(length, columns * pieces)
+def _spread(length: int, warp_columns: int, chip: Chip, spreads: Spreads) -> tuple[int, int] | None:
+    """Warps in a block and blocks in a cluster; or None if the row does not fit."""
+    needed = ceil_div(length, warp_columns)
     for block_warps, most_blocks in spreads:
         if needed <= block_warps * min(most_blocks, chip.most_blocks):
             blocks = ceil_div(needed, block_warps)
-            warps = ceil_div(needed, blocks)
-            full = length // (columns * warps * blocks)
-            return warps, blocks, next(sure for sure in (pieces * 3 // 4, pieces // 2, 1, 0) if sure <= full)
+            return ceil_div(needed, blocks), blocks
     return None
 
 
-def _in_parts(work: Work, geometry: Geometry, teams: int, team_columns: int) -> Geometry:
-    """Cuts rows that one team would take too long over, or that would leave the GPU idle."""
-    chunks = ceil_div(work.length, team_columns)
+def _streamed(work: Work, lanes: int, team: Team, warp_columns: int, teams: int) -> Geometry:
+    """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
+    fewest = (
+        4 if work.formula.reduces and team.pieces <= 8 else 1
+    )  # chunks for a thread, to repay merging its state
+    warps = min(_power_of_two(ceil_div(work.length, warp_columns * fewest)), _BLOCK_WARPS)
+    chunks = ceil_div(work.length, warps * warp_columns)
     if not work.formula.reduces:
         each = 1
-    elif work.batch_invariant:
-        each = chunks if chunks <= _MOST_CHUNKS else chunks // _TEAMS_WANTED
+    elif chunks <= _MOST_CHUNKS * (1 + work.formula.weighs) and (
+        work.batch_invariant or 16 * teams >= _TEAMS_WANTED
+    ):
+        each = chunks
     else:
-        each = (
-            chunks
-            if chunks <= _MOST_CHUNKS and 16 * teams > _TEAMS_WANTED
-            else chunks * teams // _TEAMS_WANTED
+        each = min(
+            max(chunks * (1 if work.batch_invariant else teams) // _TEAMS_WANTED, fewest), _MOST_CHUNKS
         )
-    each = min(max(each, 4 if work.formula.reduces else 1), _MOST_CHUNKS)
-    return geometry._replace(part=each * team_columns) if each < chunks else geometry
+    team = replace(team, many_warps=True, resident_threads=768)
+    return Geometry(
+        "streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None
+    )
+
+
+def _streamed_registers(work: Work) -> int:
+    return _STREAMED_REGISTERS * (1 if work.formula.weighs or work.emits else 2)
 
 
 def _along(work: Work, chip: Chip) -> Geometry:
@@ -116,57 +123,71 @@ def _along(work: Work, chip: Chip) -> Geometry:
     lanes = widest if in_runs else math.gcd(run, widest) if length <= 4 or len(work.columns) > 1 else 1
     registers = _HELD_REGISTERS if _holds(work) else _STREAMED_REGISTERS
     vectors = ceil_div(length, lanes)
-    if vectors <= WARP * min(_fitting_pieces(work, lanes, registers), 16):
-        # Enough work for a thread to repay the shuffles, but at least two abreast: memory moves 32 bytes at once.
-        depth = _power_of_two(ceil_div(vectors, 2 if in_runs else 8))
-        return _in_one_warp(work, lanes, vectors, min(max(depth, min(vectors, 2), 1), WARP))
+    if vectors <= WARP * min(_fitting_pieces(work, lanes, registers), 4 if work.formula.wants_runs else 16):
+        # Enough work for a thread to repay the shuffles, but two abreast: memory moves 32 bytes at once.
+        depth = max(_power_of_two(ceil_div(vectors, 2 if in_runs else 8)), min(vectors, 2))
+        return _in_one_warp(work, lanes, vectors, min(depth, WARP))
 
-    interleaved = not in_runs and len(work.columns) == 1
-    lanes = widest if interleaved else lanes
-    pieces = _fitting_pieces(work, lanes, registers)
-    if length <= lanes * WARP * pieces // 2:
-        pieces //= 2
-    if _holds(work) and (spread := _in_many_warps(length, lanes * WARP, pieces, chip, _SPREADS)):
-        warps, blocks, sure = spread
-        most_threads = BLOCK_THREADS if work.formula.wants_runs and warps <= _BLOCK_WARPS else 1024
-        most_blocks = MOST_BLOCKS if blocks > 1 else 1
-        team = Team(WARP, pieces, sure, 1, 1, interleaved, True, most_threads, most_blocks)
-        return Geometry("held", lanes, team, warps, blocks)
+    interleaved = 0
+    if not in_runs and len(work.columns) == 1:
+        lanes, interleaved = widest, 2 if widest == 8 else 1
+    pieces = _fitting_pieces(work, lanes, _HELD_REGISTERS)
+    small_random = work.formula.wants_runs and length <= BLOCK_THREADS * lanes * min(pieces, 4)
+    pieces = min(pieces, 4) if small_random else pieces  # random numbers need registers too
+    if _holds(work) and (spread := _spread(length, WARP * lanes * pieces, chip, _SPREADS)):
+        warps, blocks = spread
+        sure = min((length - 1) // (WARP * lanes * warps * blocks), pieces - 1)
+        if interleaved or length % lanes:  # checking each lane is costly, so leave just one piece to check
+            pieces = sure + 1
+        else:
+            sure = pieces // 2 if sure >= pieces // 2 else 0
+        team = Team(WARP, pieces, sure, interleaved=interleaved, many_warps=True, most_threads=1024)
+        team = replace(team, most_threads=BLOCK_THREADS, resident_threads=768) if small_random else team
+        return Geometry(
+            "held", lanes, replace(team, most_blocks=MOST_BLOCKS if blocks > 1 else 1), warps, blocks
+        )
 
-    pieces, needed = _fitting_pieces(work, lanes, _STREAMED_REGISTERS), ceil_div(length, lanes * WARP)
-    warps = min(_power_of_two(ceil_div(needed, pieces * (4 if work.formula.reduces else 1))), _BLOCK_WARPS)
-    geometry = Geometry(
-        "streamed", lanes, Team(WARP, pieces, interleaved=interleaved, many_warps=True), warps
-    )
-    return _in_parts(work, geometry, work.row_count, geometry.team_columns)
+    team = Team(WARP, _fitting_pieces(work, lanes, _streamed_registers(work)), interleaved=interleaved)
+    return _streamed(work, lanes, team, WARP * lanes * team.pieces, work.row_count)
 
 
 def _across(work: Work, chip: Chip) -> Geometry:
-    # Each lane has a state of its own to merge, so a thread that holds its rows takes narrower vectors.
-    lanes = math.gcd(work.rows[-1], min(max(_widest_lanes(work) // (1 + _holds(work)), 1), 4))
-    abreast = _power_of_two(work.rows[-1] // lanes)
-    line = 128 // (lanes * max(walk.itemsize for walk in work.elements))
-    width = min(abreast, line, WARP)
-    pieces = min(_fitting_pieces(work, lanes, _HELD_REGISTERS), _HELD_REGISTERS // lanes, 16)
+    itemsize = max(walk.itemsize for walk in work.elements)
+
+    def shaped(vector_bytes: int, registers: int) -> tuple[int, int, int]:
+        """Lanes, the width that covers a cache line, and pieces."""
+        lanes = math.gcd(work.rows[-1], min(max(vector_bytes // itemsize, 1), _widest_lanes(work), 4))
+        width = min(_power_of_two(work.rows[-1] // lanes), 128 // (lanes * itemsize), WARP)
+        return lanes, width, min(_fitting_pieces(work, lanes, registers), registers // lanes)
+
+    # Each lane has a state of its own to merge, so a thread that holds short rows takes narrow vectors.
+    lanes, width, pieces = shaped(8 if _holds(work) else ACCESS_BYTES, _HELD_REGISTERS)
     if work.length <= pieces * (WARP // width):
         depth = _power_of_two(ceil_div(work.length, pieces))
-        return _in_one_warp(work, lanes, work.length, depth, min(abreast, WARP // depth))
-    for narrowed in (width, max(width // 2, 1), max(width // 4, 1)) if _holds(work) else ():
-        depth = WARP // narrowed
-        if spread := _in_many_warps(work.length, depth, pieces, chip, _ACROSS_SPREADS):
-            warps, blocks, sure = spread
+        abreast = min(_power_of_two(work.rows[-1] // lanes), WARP // depth)
+        return _in_one_warp(work, lanes, work.length, depth, abreast)
+
+    for vector_bytes, registers, narrowing, spreads in _ACROSS_CHOICES if _holds(work) else ():
+        lanes, width, pieces = shaped(vector_bytes, registers)
+        width = max(width // narrowing, 1)
+        depth, pieces = WARP // width, min(pieces, 32)
+        if spread := _spread(work.length, depth * pieces, chip, spreads):
+            warps, blocks = spread
+            full = work.length // (depth * warps * blocks)
+            sure = next(sure for sure in (pieces * 3 // 4, pieces // 2, 0) if sure <= full)
             most_threads = max(_power_of_two(warps) * WARP, BLOCK_THREADS)
-            team = Team(depth, pieces, sure, narrowed, 1, False, True, most_threads, _power_of_two(blocks))
+            resident = (
+                1024
+                if _fitting_pieces(work, lanes, _HELD_REGISTERS) >= pieces and lanes * pieces <= 32
+                else 512
+            )
+            team = Team(depth, pieces, sure, width, 1, 0, True, most_threads, _power_of_two(blocks), resident)
             return Geometry("held", lanes, team, warps, blocks)
 
-    depth, pieces = WARP // width, min(pieces, 8)
-    warps = min(
-        _power_of_two(ceil_div(work.length, depth * pieces * (4 if work.formula.reduces else 1))),
-        _BLOCK_WARPS,
-    )
-    geometry = Geometry("streamed", lanes, Team(depth, pieces, width=width, many_warps=True), warps)
+    lanes, width, pieces = shaped(ACCESS_BYTES, _HELD_REGISTERS)
+    team = Team(WARP // width, min(pieces, 8 if work.formula.weighs else 32), width=width)
     teams = work.row_count // work.rows[-1] * ceil_div(work.rows[-1], lanes * width)
-    return _in_parts(work, geometry, teams, warps * depth * pieces)
+    return _streamed(work, lanes, team, team.depth * team.pieces, teams)
 
 
 def geometry_for(work: Work, chip: Chip) -> Geometry:
@@ -175,8 +196,9 @@ def geometry_for(work: Work, chip: Chip) -> Geometry:
 
 def for_merging(work: Work, chip: Chip) -> Geometry:
     """For the stage that merges a row's parts. It has little data, and is never cut again."""
-    if work.across:
-        geometry = _across(work, chip)
-        return geometry._replace(part=None, warps=_BLOCK_WARPS) if geometry.kernel == "streamed" else geometry
-    warps = min(_power_of_two(ceil_div(work.length, 4 * WARP)), 32)
-    return Geometry("streamed", 1, Team(WARP, 4, many_warps=True, most_threads=1024), warps)
+    width = min(_power_of_two(work.rows[-1]), WARP if work.length < 64 else 8) if work.across else 1
+    warps = min(_power_of_two(ceil_div(work.length * width, 4 * WARP)), _BLOCK_WARPS if width == WARP else 32)
+    most_threads = BLOCK_THREADS if width == WARP else 1024
+    return Geometry(
+        "streamed", 1, Team(WARP // width, 4, 0, width, many_warps=True, most_threads=most_threads), warps
+    )
