@@ -10,6 +10,7 @@ import numpy as np
 from polyops import dtypes
 from polyops.arrays.library import Library
 from polyops.errors import ArgumentError, ArgumentTypeError
+from polyops.shapes import Shape
 
 # JAX would reuse a dropped input's memory at once, not knowing of the kernel that still reads it.
 _in_flight: collections.deque[tuple[Any, list[Any]]] = collections.deque()
@@ -65,6 +66,9 @@ class JaxArrays(Library):
         with result.device:
             _hold_until_read(inputs, cupy.cuda.get_current_stream())
             return jax.dlpack.from_dlpack(result.astype(dtype, copy=False))
+
+    def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
+        return jax.numpy.broadcast_to(array, shape).transpose(order)
 
     def why_unwritable(self, array: Any) -> str | None:
         return "JAX arrays are immutable"
