@@ -1,6 +1,6 @@
 """Each op's mathematics, written once for the CPU and CUDA."""
 
-from polyops.formulas import dropout, losses, reductions, softmax
+from polyops.formulas import dropout, losses, reductions, softmax, weighted
 from polyops.formulas.base import Formula
 from polyops.problem import Problem
 
@@ -33,5 +33,7 @@ _FORMULAS: dict[str | tuple[str, str], type[Formula]] = {
 def formula_for(problem: Problem) -> Formula:
     if problem.compute.kind != "f" and (problem.op == "mean" or problem.options.get("average")):
         return reductions.IntegerMean.of(problem)
+    if problem.has("b") or problem.has("sign"):
+        return weighted.FORMULAS[problem.op].of(problem)
     formula = _FORMULAS.get((problem.op, problem.options.get("algorithm", ""))) or _FORMULAS[problem.op]
     return formula.of(problem)

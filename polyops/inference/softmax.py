@@ -1,10 +1,11 @@
 """softmax, log_softmax, logsumexp and their gradients."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from polyops import shapes
+from polyops import dtypes, shapes
 from polyops.inference import checks
 from polyops.problem import ArrayInfo, Operand, Problem
 from polyops.shapes import Shape
@@ -66,3 +67,46 @@ def logsumexp_grad(op: str, x: ArrayInfo, dy: ArrayInfo, where: ArrayInfo | None
     return Problem(
         op, x.shape, forward.axes, x.dtype, forward.compute, inputs, (checks.output(x.shape, result.dtype),)
     )
+
+
+def _with_weights(plain: Problem, b: ArrayInfo | None, source: int, dtype: Any) -> Problem:
+    """`plain`, computed in a dtype that holds the weights too. Its result may have any float dtype."""
+    (result,) = plain.results
+    chosen = checks.chosen_dtype(dtype, result.info.dtype, dtypes.FLOATS)
+    inputs, compute = plain.inputs, plain.compute
+    if b is not None:
+        shapes.broadcast_strides("b", checks.real_array("b", b).shape, b.strides, plain.shape)
+        inputs += (Operand("b", b, source, keyword=True),)
+    if chosen == dtypes.FLOAT64 or (b is not None and b.dtype == dtypes.FLOAT64):
+        compute = dtypes.FLOAT64
+    result = replace(result, info=ArrayInfo.contiguous(result.info.shape, chosen))
+    return replace(plain, compute=compute, inputs=inputs, results=(result,))
+
+
+def weighted_logsumexp(
+    op: str,
+    x: ArrayInfo,
+    where: ArrayInfo | None,
+    b: ArrayInfo | None,
+    axis: Any,
+    keepdims: Any,
+    dtype: Any,
+    return_sign: Any,
+) -> Problem:
+    problem = _with_weights(logsumexp(op, x, where, axis, keepdims, None), b, 2, dtype)
+    (result,) = problem.results
+    signs = (replace(result, name="sign", keyword=True),) * checks.flag("return_sign", return_sign)
+    return replace(problem, results=(result, *signs))
+
+
+def weighted_logsumexp_grad(
+    op: str,
+    x: ArrayInfo,
+    dy: ArrayInfo,
+    where: ArrayInfo | None,
+    b: ArrayInfo,
+    axis: Any,
+    keepdims: Any,
+    dtype: Any,
+) -> Problem:
+    return _with_weights(logsumexp_grad(op, x, dy, where, axis, keepdims, None), b, 3, dtype)

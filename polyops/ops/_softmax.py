@@ -115,19 +115,31 @@ def logsumexp(
     *,
     keepdims: bool = False,
     where: Array = None,
+    b: Array = None,
+    return_sign: bool = False,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
 ) -> Array:
-    """log(sum(exp(x))) over `axis`, without overflow, of the elements where `where` is True.
+    """log(sum(b * exp(x))) over `axis`, without overflow, of the elements where `where` is True.
 
     Of nothing, or of only -inf, it is -inf. With a +inf it is +inf, and with a NaN it is NaN.
 
+    The weights `b` broadcast to the shape of `x`, and default to 1. What lies under a zero weight affects
+    nothing. A negative sum gives NaN; with `return_sign` the results are log(abs(sum)) and the sum's sign:
+    1, 0, -1 or NaN. With weights, `dtype` may be any float dtype, and float64 ones are summed in float64.
+
     >>> ops.logsumexp([1000.0, 1000.0]).round(6)
     np.float64(1000.693147)
+    >>> ops.logsumexp([1000.0, 1000.0, np.nan], b=[1, -2, 0], return_sign=True)
+    (np.float64(1000.0), np.float64(-1.0))
     """
-    return dispatch(("logsumexp", infer.logsumexp, (axis, keepdims, dtype), device, backend), (x, where), out)
+    if b is None and return_sign is False:
+        request = ("logsumexp", infer.logsumexp, (axis, keepdims, dtype), device, backend)
+        return dispatch(request, (x, where), out)
+    options = (axis, keepdims, dtype, return_sign)
+    return dispatch(("logsumexp", infer.weighted_logsumexp, options, device, backend), (x, where, b), out)
 
 
 def logsumexp_grad(
@@ -137,6 +149,8 @@ def logsumexp_grad(
     *,
     keepdims: bool = False,
     where: Array = None,
+    b: Array = None,
+    return_sign: bool = False,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
@@ -146,8 +160,18 @@ def logsumexp_grad(
 
     It is 0 for masked elements and for a row of only -inf, and NaN for a row holding NaN or +inf.
 
+    With weights it is dy * b * exp(x) / sum(b * exp(x)): 0 under a zero weight, and not finite where the
+    terms cancel exactly. `return_sign` is accepted, as the forward op's keywords are, and changes nothing.
+
     >>> ops.logsumexp_grad([0.0, np.log(3)], 2.0)
     array([0.5, 1.5])
+    >>> ops.logsumexp_grad([0.0, 0.0], 1.0, b=[3, -1])
+    array([ 1.5, -0.5])
     """
-    request = ("logsumexp_grad", infer.logsumexp_grad, (axis, keepdims, dtype), device, backend)
-    return dispatch(request, (x, dy, where), out)
+    options = (axis, keepdims, dtype)
+    if b is None:
+        return dispatch(
+            ("logsumexp_grad", infer.logsumexp_grad, options, device, backend), (x, dy, where), out
+        )
+    request = ("logsumexp_grad", infer.weighted_logsumexp_grad, options, device, backend)
+    return dispatch(request, (x, dy, where, b), out)
