@@ -34,16 +34,25 @@ def _wanted(problem: Problem, operand: Operand) -> tuple[Shape, Shape]:
     return shape, tuple(range(len(shape)))
 
 
+def _is_laid_out(operand: Operand, shape: Shape, order: Shape) -> bool:
+    """Whether reshaping the operand as it stands gives the kernel's array, with no copy."""
+    steps = shapes.broadcast_strides(operand.name, *operand.info[:2], shape)
+    packed = shapes.contiguous_strides(shape, operand.info.dtype.itemsize)
+    long_axes = [axis for axis in order if shape[axis] > 1]
+    return (
+        math.prod(operand.info.shape) == math.prod(shape)
+        and long_axes == sorted(long_axes)
+        and all(steps[axis] == packed[axis] for axis in long_axes)
+    )
+
+
 def on_contiguous(problem: Problem, library: Library, device: str, launch: Launch) -> Launch:
     """`launch`, with a contiguous copy standing in for each operand that is not laid out so."""
     copies = []
     for position, operand in enumerate(problem.operands):
         shape, order = _wanted(problem, operand)
-        steps = shapes.broadcast_strides(operand.name, *operand.info[:2], shape)
-        ordered = tuple(shape[axis] for axis in order)
-        packed = shapes.contiguous_strides(ordered, operand.info.dtype.itemsize)
-        if any(shape[axis] > 1 and steps[axis] != step for axis, step in zip(order, packed, strict=True)):
-            allocate = library.allocator(ordered, operand.info.dtype, device)
+        if not _is_laid_out(operand, shape, order):
+            allocate = library.allocator(tuple(shape[axis] for axis in order), operand.info.dtype, device)
             copies.append((position, shape, order, allocate, position >= len(problem.inputs)))
     if not copies:
         return launch

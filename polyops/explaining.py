@@ -34,6 +34,8 @@ def explain(op: str, *arguments: Any, device: Any = None, **keywords: Any) -> Se
     """
     if op not in registry.OPS:
         raise ArgumentError(f"explain: there is no op {op!r}; the ops are {', '.join(registry.OPS)}")
+    if op in ("dropout", "softmax_dropout") and keywords.get("seed") is None:
+        keywords["seed"] = 0  # drawing one would advance PyTorch's generator
     try:
         getattr(ops, op)(*arguments, device=Question(device), **keywords)
     except _Answered as answered:

@@ -90,8 +90,10 @@ def select(problem: Problem, home: str, device: Any, backend: Any) -> Selection:
     def why_not(kernel: Kernel) -> str:
         if kernel.device not in (kind, chosen.device):
             return f"the call is for {kind}"
-        return reasons.get(id(kernel)) or (
-            f"backend={backend!r} was named" if backend else "its priority is lower"
-        )
+        if id(kernel) in reasons or backend:
+            return reasons.get(id(kernel), f"backend={backend!r} was named")
+        if kernel.priority == chosen.priority:
+            return "it has the same priority and was registered later"
+        return "its priority is lower"
 
     return Selection(chosen, wanted, tuple((k, why_not(k)) for k in rows if k is not chosen), fallback)

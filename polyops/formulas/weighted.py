@@ -13,7 +13,7 @@ _LIFT = 60  # binary places by which a tiny sum is raised, so that its inverse i
 
 
 def _log_of_sum(main: Value, rest: Value) -> Value:
-    """log(main + rest) for a sum that is not negative. If `main` is near 1, a tiny `rest` keeps its digits."""
+    """log(main + rest), of a sum that is not negative. Beside a `main` of 1, `rest` keeps its digits."""
     total = main + rest
     excess = where(abs(main - 1) < 0.5, (main - 1) + rest, total - 1)
     # Subtracting 1 from a small sum would lose it, so that takes -log(1 / total).
