@@ -90,8 +90,8 @@ def weighted_logsumexp(
     b: ArrayInfo | None,
     axis: Any,
     keepdims: Any,
-    dtype: Any,
     return_sign: Any,
+    dtype: Any,
 ) -> Problem:
     problem = _with_weights(logsumexp(op, x, where, axis, keepdims, None), b, 2, dtype)
     (result,) = problem.results
@@ -104,9 +104,11 @@ def weighted_logsumexp_grad(
     x: ArrayInfo,
     dy: ArrayInfo,
     where: ArrayInfo | None,
-    b: ArrayInfo,
+    b: ArrayInfo | None,
     axis: Any,
     keepdims: Any,
+    return_sign: Any,
     dtype: Any,
 ) -> Problem:
+    checks.flag("return_sign", return_sign)
     return _with_weights(logsumexp_grad(op, x, dy, where, axis, keepdims, None), b, 3, dtype)

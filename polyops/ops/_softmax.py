@@ -138,7 +138,7 @@ def logsumexp(
     if b is None and return_sign is False:
         request = ("logsumexp", infer.logsumexp, (axis, keepdims, dtype), device, backend)
         return dispatch(request, (x, where), out)
-    options = (axis, keepdims, dtype, return_sign)
+    options = (axis, keepdims, return_sign, dtype)
     return dispatch(("logsumexp", infer.weighted_logsumexp, options, device, backend), (x, where, b), out)
 
 
@@ -168,10 +168,9 @@ def logsumexp_grad(
     >>> ops.logsumexp_grad([0.0, 0.0], 1.0, b=[3, -1])
     array([ 1.5, -0.5])
     """
-    options = (axis, keepdims, dtype)
-    if b is None:
-        return dispatch(
-            ("logsumexp_grad", infer.logsumexp_grad, options, device, backend), (x, dy, where), out
-        )
-    request = ("logsumexp_grad", infer.weighted_logsumexp_grad, options, device, backend)
-    return dispatch(request, (x, dy, where, b), out)
+    if b is None and return_sign is False:
+        request = ("logsumexp_grad", infer.logsumexp_grad, (axis, keepdims, dtype), device, backend)
+        return dispatch(request, (x, dy, where), out)
+    options = (axis, keepdims, return_sign, dtype)
+    weighted = ("logsumexp_grad", infer.weighted_logsumexp_grad, options, device, backend)
+    return dispatch(weighted, (x, dy, where, b), out)
