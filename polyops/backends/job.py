@@ -80,7 +80,12 @@ class Job:
             return address + self._offset(operand, "column", coordinates)
         unit = operand.column_step is Step.UNIT
         stride = operand.itemsize if unit else self.word(f"{operand.name}.column0")
-        return address + column.base * stride + (constant(0) + column.slide) * stride + column.offset * stride
+        return (
+            address
+            + column.base * stride
+            + column.slides * ((constant(0) + column.slide) * stride)
+            + column.offset * stride
+        )
 
     def lane_addresses(self, operand: Access, row: Values, column: Ramp | None) -> Iterator[Value]:
         if not self.layout.across:

@@ -8,7 +8,7 @@ from polyops.lanes.value import Value, constant, maximum, minimum
 
 @dataclass(frozen=True, eq=False)
 class Ramp:
-    """Indices from `base + slide + offset` on, in runs of consecutive ones that start `step` apart.
+    """Indices from `base + slides * slide + offset` on, in runs of consecutive ones that start `step` apart.
 
     The parts stay apart, so that comparing 64-bit indices costs one 32-bit compare a lane.
     """
@@ -19,10 +19,11 @@ class Ramp:
     run: int = 1  # this and `step` are powers of two
     step: int = 1
     slide: Value | int = 0  # a small int32
+    slides: int = 0
 
     @property
     def first(self) -> Value:
-        return self.base + self.slide + self.offset
+        return self.base + self.slides * self.slide + self.offset
 
     def _rises(self) -> list[int]:
         return [lane // self.run * self.step + lane % self.run for lane in range(self.lanes)]
@@ -37,8 +38,8 @@ class Ramp:
         return constant([self.offset + rise for rise in self._rises()], INT32)
 
     def distance_to(self, index: Value) -> Value:
-        """`index - base - slide` as an int32, which saturates where that changes no comparison."""
-        return minimum(maximum(index - self.base, -1), 2**31 - 1).astype(INT32) - self.slide
+        """`index - base`, less the slides, as an int32, which saturates where that changes no comparison."""
+        return minimum(maximum(index - self.base, -1), 2**31 - 1).astype(INT32) - self.slides * self.slide
 
     def __eq__(self, index: Value) -> Value:  # type: ignore[override]
         return self.distance_to(index) == self.offsets()

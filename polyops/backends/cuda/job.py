@@ -130,10 +130,12 @@ class CudaJob(Job):
         """The pieces of the chunk at `first`, of which the first `sure` are known to lie inside the row."""
         remaining, distance = self.disguised(Ramp(first).distance_to(row.stop), use), self.piece_distance
         for number in range(self.team.pieces):
-            offset, slide = (number * distance, 0) if isinstance(distance, int) else (0, number * distance)
-            column = Ramp(first, offset, self.piece_columns, self.run, self.run * self.team.depth, slide)
+            offset, slide = (number * distance, 0) if isinstance(distance, int) else (0, distance)
+            column = Ramp(
+                first, offset, self.piece_columns, self.run, self.run * self.team.depth, slide, number
+            )
             checked = column if self.spec.ragged else column.lane(0)
-            inside = None if number < sure else checked.offsets() < remaining - slide
+            inside = None if number < sure else checked.offsets() < remaining - number * slide
             # Threads that pass pairs to each other must skip a piece together.
             start = (
                 replace(column, base=first - self.level * self.run) if self.team.interleaved == 2 else column

@@ -19,7 +19,7 @@ _HELD_REGISTERS = 32  # of data in a thread; at 64 registers in all, a multiproc
 _STREAMED_REGISTERS = 16
 _MOST_CHUNKS = 16  # for one thread, whose float32 sum would drift with more
 _TEAMS_WANTED = 2048  # several waves, so that the last one's idle share is small
-_PIECE_COUNTS = (0, 1, 2, 4, 6, 8, 12, 16, 24, 32)  # each is a kernel, so there are few
+_PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # each is a kernel, so there are few
 # Warps in a block and blocks in a cluster, best first: small blocks overlap each other's loads and stores.
 Spreads = tuple[tuple[int, int], ...]
 _SPREADS = ((16, 1), (4, MOST_BLOCKS), (8, MOST_BLOCKS), (16, MOST_BLOCKS), (32, MOST_BLOCKS))
@@ -132,6 +132,7 @@ def _along(work: Work, chip: Chip) -> Geometry:
     if not in_runs and len(work.columns) == 1:
         lanes, interleaved = widest, 2 if widest == 8 else 1
     pieces = _fitting_pieces(work, lanes, _HELD_REGISTERS)
+    pieces -= interleaved == 2 and pieces > 4  # loads of pairs need registers to spare
     small_random = work.formula.wants_runs and length <= BLOCK_THREADS * lanes * min(pieces, 4)
     pieces = min(pieces, 4) if small_random else pieces  # random numbers need registers too
     if _holds(work) and (spread := _spread(length, WARP * lanes * pieces, chip, _SPREADS)):
@@ -147,7 +148,8 @@ def _along(work: Work, chip: Chip) -> Geometry:
             "held", lanes, replace(team, most_blocks=MOST_BLOCKS if blocks > 1 else 1), warps, blocks
         )
 
-    team = Team(WARP, _fitting_pieces(work, lanes, _streamed_registers(work)), interleaved=interleaved)
+    registers = _streamed_registers(work) // (2 if interleaved == 2 and work.formula.weighs else 1)
+    team = Team(WARP, _fitting_pieces(work, lanes, registers), interleaved=interleaved)
     return _streamed(work, lanes, team, WARP * lanes * team.pieces, work.row_count)
 
 
@@ -170,7 +172,7 @@ def _across(work: Work, chip: Chip) -> Geometry:
     for vector_bytes, registers, narrowing, spreads in _ACROSS_CHOICES if _holds(work) else ():
         lanes, width, pieces = shaped(vector_bytes, registers)
         width = max(width // narrowing, 1)
-        depth, pieces = WARP // width, min(pieces, 32)
+        depth, pieces = WARP // width, min(pieces, 16 if lanes == 1 else 32)
         if spread := _spread(work.length, depth * pieces, chip, spreads):
             warps, blocks = spread
             full = work.length // (depth * warps * blocks)

@@ -1,0 +1,125 @@
+"""Each op's inputs, the bytes that it must move, its polyops call, and the check of a result."""
+
+import math
+
+import torch
+
+from benchmarks import peers
+from benchmarks.cases import ITEMSIZE
+from polyops import DropoutMask, ops
+
+RATIO = peers.RATIO
+# What a GPU's registers, shared memory and L2 can hold between them. A longer row is read twice.
+ON_CHIP_BYTES = 100 << 20
+_READS_ONLY = ("logsumexp", "sum", "mean", "sum_squares", "max", "min", "cross_entropy", "token_logprobs")
+_TWO_INPUTS = ("softmax_grad", "log_softmax_grad", "softmax_dropout_grad")
+_ONE_PASS = (*_READS_ONLY, "dropout", "dropout_grad", "sum_squares_grad", "sum_grad", "mean_grad")
+
+
+def bytes_moved(case):
+    if case.op == "causal_attention":  # forward reads x and writes y; backward reads x and dy and writes dx
+        return 5 * case.input_bytes
+    reads = 0 if case.op in ("sum_grad", "mean_grad") else 2 if case.op in _TWO_INPUTS else 1
+    if case.op not in _ONE_PASS and reads * case.length * ITEMSIZE[case.dtype] > ON_CHIP_BYTES:
+        reads *= 2
+    per_row = max(ITEMSIZE[case.dtype], 4) + 8 if "entropy" in case.op or "token" in case.op else 0
+    if not per_row and case.op.removesuffix("_grad") in _READS_ONLY:
+        per_row = ITEMSIZE[case.dtype]
+    return (reads + (case.op not in _READS_ONLY)) * case.input_bytes + per_row * math.prod(
+        case.shape
+    ) // case.length
+
+
+def inputs(case, device):
+    dtype = getattr(torch, case.dtype)
+
+    def elements():
+        if case.view == "transposed":
+            return torch.randn(case.shape[::-1], dtype=dtype, device=device).permute(
+                *reversed(range(len(case.shape)))
+            )
+        padded = (*case.shape[:-1], case.shape[-1] + 3 * (case.view == "sliced"))
+        return torch.randn(padded, dtype=dtype, device=device)[..., : case.shape[-1]]
+
+    x = elements()
+    rows = () if case.axis is None else x.select(case.axis, 0).shape
+    if case.op in ("softmax_grad", "log_softmax_grad"):
+        return x.copy_(getattr(torch, case.op.removesuffix("_grad"))(x, case.axis)), elements()
+    if case.op in ("softmax_dropout_grad", "causal_attention"):
+        return x, elements()
+    if case.op.startswith(("cross_entropy", "token_logprobs")):
+        return x, torch.randint(case.length, rows, device=device)
+    if case.op.endswith("_grad") and case.op != "dropout_grad":
+        return x, torch.randn(rows, dtype=dtype, device=device)
+    return (x,)
+
+
+def with_polyops(case, backend=None):
+    axis, mask = case.axis, DropoutMask(case.shape, RATIO, 1)
+
+    def attention(x, dy):
+        y, drawn = ops.softmax_dropout(x, RATIO, seed=1, causal=True)
+        return y, ops.softmax_dropout_grad(x, dy, drawn, causal=True)
+
+    special = {
+        "dropout": lambda x: ops.dropout(x, RATIO, seed=1)[0],
+        "dropout_grad": lambda dy: ops.dropout_grad(dy, mask),
+        "softmax_dropout": lambda x: ops.softmax_dropout(x, RATIO, seed=1)[0],
+        "softmax_dropout_grad": lambda x, dy: ops.softmax_dropout_grad(x, dy, mask),
+        "causal_attention": attention,
+        "cross_entropy_grad": lambda x, labels: ops.cross_entropy_grad(x, labels, peers.LOSS_SCALE, axis),
+        "cross_entropy_and_grad": lambda x, labels: ops.cross_entropy_and_grad(
+            x, labels, axis, dy=peers.LOSS_SCALE
+        ),
+        "token_logprobs": lambda x, ids: ops.token_logprobs(x, ids, return_entropy=True),
+        "token_logprobs_grad": lambda x, ids: ops.token_logprobs_grad(x, ids, 1.0),
+    }
+    if case.op in special:
+        return special[case.op]
+    op = getattr(ops, case.op)
+    return (
+        (lambda x: op(x, axis, backend=backend))
+        if not case.op.endswith("_grad")
+        else lambda x, dy: op(x, dy, axis, backend=backend)
+    )
+
+
+def checker(case, arrays):
+    """A function that gives a result's error: the norm of its difference from PyTorch's in more precision."""
+    wide = torch.float32 if ITEMSIZE[case.dtype] == 2 else torch.float64
+    x, *rest = (array.to(wide) if array.is_floating_point() else array for array in arrays)
+
+    def expected_for(results):
+        if "dropout" not in case.op and case.op != "causal_attention":
+            return peers.torch_function(case)(x, *rest)
+        if case.op == "softmax_dropout_grad":  # only polyops runs this without a stored mask
+            kept = ops.dropout(torch.ones_like(x), RATIO, seed=1)[0]
+            y = torch.softmax(x, -1)
+            return y * (rest[0] * kept - (y * rest[0] * kept).sum(-1, keepdim=True))
+        # Each library has its own pattern: take it from the result, and check its rate.
+        plain = (
+            x if case.op.startswith("dropout") else peers.torch_attention(x, case.op == "causal_attention")
+        )
+        kept, visible = results[0] != 0, plain.abs() > 1e-6
+        count = float(visible.sum())
+        if abs(float((kept & visible).sum()) - (1 - RATIO) * count) > 0.01 * count + 3 * count**0.5:
+            raise AssertionError(f"{case}: the wrong share was dropped")
+        y = plain * kept / (1 - RATIO)
+        return (y, y * rest[0] - plain * (y * rest[0]).sum(-1, keepdim=True)) if rest else y
+
+    def error(results):
+        results = results if isinstance(results, tuple | list) else (results,)
+        expected = expected_for(results)
+        pairs = zip(results, expected if isinstance(expected, tuple) else (expected,), strict=True)
+        # A sum of random signs can be small beside its terms.
+        least = case.length**0.5 * (case.op == "sum") + case.length**-0.5 * (case.op == "mean")
+        norm = torch.linalg.vector_norm
+        return max(
+            float(
+                norm(found - wanted, dtype=torch.float64)
+                / (norm(wanted, dtype=torch.float64) + least + 1e-30)
+            )
+            for found, wanted in pairs
+        )
+
+    return error
