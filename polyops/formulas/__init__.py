@@ -2,6 +2,7 @@
 
 from polyops.formulas import dropout, losses, reductions, softmax
 from polyops.formulas.base import Formula
+from polyops.formulas.rescale import Rescale
 from polyops.problem import Problem
 
 # Keyed by op, or by op and algorithm where that changes the formula.
@@ -25,6 +26,7 @@ _FORMULAS: dict[str | tuple[str, str], type[Formula]] = {
     "softmax_dropout_grad": dropout.SoftmaxDropoutGrad,
     **dict.fromkeys(("cross_entropy", "cross_entropy_grad", "cross_entropy_and_grad"), losses.CrossEntropy),
     **dict.fromkeys(("token_logprobs", "token_logprobs_grad"), losses.TokenLogprobs),
+    "rescale": Rescale,
     "label_weight_sum": losses.LabelWeightSum,
     "loss_total": losses.LossTotal,
 }

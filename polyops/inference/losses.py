@@ -119,6 +119,14 @@ def loss_total(op: str, losses: ArrayInfo, divisor: ArrayInfo | None, dtype: Any
     return Problem("loss_total", losses.shape, axes, losses.dtype, dtypes.FLOAT64, inputs, results)
 
 
+def rescale(op: str, gradient: ArrayInfo, dy: ArrayInfo) -> Problem:
+    """Only for a call whose `out` is the gradient itself."""
+    compute, result = checks.float_dtypes(gradient, None)
+    inputs = Operand("x", gradient, 0), checks.per_row("dy", dy, (), 1)
+    results = (checks.output(gradient.shape, result),)
+    return Problem("rescale", gradient.shape, (), gradient.dtype, compute, inputs, results)
+
+
 def _tokens(
     op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any
 ) -> Problem:
