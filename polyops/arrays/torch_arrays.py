@@ -8,29 +8,71 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from polyops import dtypes
 from polyops.arrays import host_memory
 from polyops.arrays.library import Library
-from polyops.errors import AllocationError, ArgumentError, ArgumentTypeError
+from polyops.errors import AllocationError, ArgumentError, ArgumentTypeError, StateError
 from polyops.problem import ArrayInfo
 from polyops.request import Plan, Request
 from polyops.shapes import Shape, contiguous_strides
 
 _is_grad_enabled = torch.is_grad_enabled
+_mode_count = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_Mode = torch._C._TorchDispatchModeKey
+_TRACING_MODES = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
 
 
 def records_gradient(tensor: Any) -> bool:
     return isinstance(tensor, torch.Tensor) and tensor.requires_grad and _is_grad_enabled()
 
 
+def is_intercepted(tensor: Any) -> bool:
+    """Whether a subclass, mode, transform or tracer may want to see what is done with this tensor."""
+    return (
+        type(tensor) not in _PLAIN_TYPES
+        or _mode_count() > 0
+        or _is_transforming()
+        or forward_ad._current_level >= 0
+        or _is_jit_tracing()
+    )
+
+
+def refuse_transforms(tensor: Any) -> None:
+    if torch._C._are_functorch_transforms_active():
+        raise ArgumentTypeError("torch.func transforms, such as vmap and grad, are not supported")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentTypeError("a tensor has a tangent, but forward-mode differentiation is not supported")
+
+
+def _refuse_interception(tensor: Any) -> None:
+    """Kernels work on addresses, so PyTorch sees nothing of what they do."""
+    refuse_transforms(tensor)
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(
+            f"a {type(tensor).__name__} has no memory that a kernel can read: pass a plain tensor"
+        )
+    if _is_jit_tracing() or any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES):
+        raise StateError("PyTorch is tracing, and would miss this call: use polyops.torch")
+
+
 def _signature(tensor: Any) -> Hashable:
+    if is_intercepted(tensor):
+        _refuse_interception(tensor)
     try:
         strides = tensor.stride()
+        has_memory = tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
     except RuntimeError:
-        raise ArgumentTypeError(
-            f"a tensor of layout {tensor.layout} is not supported: make it dense"
-        ) from None
+        kind = "nested tensor" if tensor.is_nested else f"tensor of layout {tensor.layout}"
+        if kind == "tensor of layout torch.strided":
+            kind = "batched or wrapped tensor"
+        raise ArgumentTypeError(f"a {kind} is not supported: pass a plain, dense one") from None
+    if not has_memory and tensor.numel() and not tensor.is_meta and not tensor._is_zerotensor():
+        raise ArgumentError(f"a tensor of shape {tuple(tensor.shape)} has no memory: was its storage freed?")
     return (
         tensor.shape,
         strides,
@@ -38,6 +80,7 @@ def _signature(tensor: Any) -> Hashable:
         tensor.device,
         tensor.requires_grad and _is_grad_enabled(),
         tensor.is_neg(),
+        has_memory,
     )
 
 
@@ -67,15 +110,18 @@ class TorchTensors(Library):
         return str(array.device) if array.is_cuda else "cpu"
 
     def is_direct(self, array: Any) -> bool:
-        return not array.is_neg()
+        return not (array.is_neg() or array._is_zerotensor())
 
     def direct(self, array: Any) -> Any:
-        return array.resolve_neg()
+        # Autograd passes some gradients as zeros that have no memory.
+        return array.clone() if array._is_zerotensor() else array.resolve_neg()
 
     def take_over(self, request: Request, arrays: tuple[Any, ...], out: Any) -> Plan | None:
-        if not any(map(records_gradient, (*arrays, out))):
+        if not any(map(records_gradient, (*arrays, out, *request.options))):
             return None
-        raise ArgumentError("a tensor requires grad, and its gradient would be lost: detach it")
+        from polyops.torch import _autograd
+
+        return _autograd.plan_for(request, arrays, out)
 
     def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
         kind, size = _torch_dtype(dtype), math.prod(shape) * dtype.itemsize
@@ -99,6 +145,8 @@ class TorchTensors(Library):
         return functools.partial(torch._C._cuda_getCurrentRawStream, torch.device(device).index)
 
     def to_host(self, array: Any) -> np.ndarray:
+        if is_intercepted(array):
+            _refuse_interception(array)
         if array.dtype == torch.bfloat16:
             return self.to_host(array.detach().view(torch.int16)).view(dtypes.to_numpy(dtypes.BFLOAT16))
         return array.numpy(force=True)

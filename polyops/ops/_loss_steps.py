@@ -12,6 +12,9 @@ from polyops.errors import ArgumentError, naming
 from polyops.inference import checks
 from polyops.inference import losses as infer
 
+# Up to here, a Python loop is quicker than NumPy's calls.
+_FEW_LABELS = 64
+
 
 def _class_count(logits: Array, axis: Any) -> int:
     shape = logits.shape if hasattr(logits, "shape") else library_of(logits).direct(logits).shape
@@ -30,11 +33,17 @@ def check_host_labels(op: str, name: str, logits: Array, labels: Array, axis: An
             return
         direct = library.direct(labels)
         values, classes = library_of(direct).to_host(direct), _class_count(logits, axis)
-        if values.dtype.kind in "iu":
-            outside = values[values.astype(np.uint64) >= classes]  # a negative label wraps to a large one
-            if outside.size and (bad := outside[outside != infer.checked_ignore_index(ignore_index)]).size:
+        if values.dtype.kind not in "iu":
+            return
+        ignored = infer.checked_ignore_index(ignore_index)
+        if values.size <= _FEW_LABELS:
+            outside = [label for label in values.ravel().tolist() if not 0 <= label < classes]
+        else:  # a negative label wraps to a large one
+            outside = values[(values.astype(np.uint64) >= classes) & (values != ignored)][:1].tolist()
+        for label in outside:
+            if label != ignored:
                 raise ArgumentError(
-                    f"{name} holds {bad[0]}, which is neither one of the {classes} classes nor ignore_index={ignore_index}"
+                    f"{name} holds {label}, which is neither one of the {classes} classes nor ignore_index={ignore_index}"
                 )
 
 
@@ -67,14 +76,16 @@ class Loss:
             (self.op, infer.label_weight_sum, options, None, None), (self.labels, self.weight), None
         )
 
+    def request(self, op: str, dtype: Any) -> tuple[Any, ...]:
+        """The call on the rows, whose arrays are the logits, labels, weight, dy and divisor."""
+        options = (self.axis, self.ignore_index, self.label_smoothing, dtype)
+        return op, infer.cross_entropy, options, self.device, self.backend
+
     def _rows(
         self, dy: Array, divisor: Array, out: Array, dtype: Any, scalars: tuple[float, ...] = ()
     ) -> Any:
-        options = (self.axis, self.ignore_index, self.label_smoothing, dtype)
         arrays = (self.logits, self.labels, self.weight, dy, divisor)
-        return dispatch(
-            (self.op, infer.cross_entropy, options, self.device, self.backend), arrays, out, scalars
-        )
+        return dispatch(self.request(self.op, dtype), arrays, out, scalars)
 
     def reduced(self, rows: Array, out: Array, dtype: Any) -> Array:
         if self.reduction == "none":

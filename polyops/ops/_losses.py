@@ -1,10 +1,19 @@
 """Cross-entropy, token log-probabilities and their gradients."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 from polyops.dispatch import Array, dispatch
 from polyops.inference import losses as infer
 from polyops.ops._loss_steps import Loss, check_host_labels
+
+
+@functools.cache
+def _loss_autograd() -> ModuleType:
+    """The loss takes several kernels, which PyTorch must record as one step."""
+    return importlib.import_module("polyops.torch._loss_autograd")
 
 
 def cross_entropy(
@@ -44,6 +53,8 @@ def cross_entropy(
         device,
         backend,
     )
+    if getattr(logits, "requires_grad", False):
+        return _loss_autograd().value(loss, out, dtype)
     return loss.value(out, dtype)
 
 

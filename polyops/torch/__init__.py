@@ -1,0 +1,23 @@
+"""PyTorch's own functions and modules, with their signatures and defaults, on polyops' kernels.
+
+They work under autograd, `torch.compile`, autocast, activation checkpointing and CUDA graphs.
+"""
+
+from polyops.torch._functions import dropout, log_softmax, logsumexp, softmax
+from polyops.torch._losses import cross_entropy, token_logprobs
+from polyops.torch._modules import CrossEntropyLoss, Dropout, LogSoftmax, LogSumExp, Softmax, TokenLogprobs
+
+__all__ = [
+    "CrossEntropyLoss",
+    "Dropout",
+    "LogSoftmax",
+    "LogSumExp",
+    "Softmax",
+    "TokenLogprobs",
+    "cross_entropy",
+    "dropout",
+    "log_softmax",
+    "logsumexp",
+    "softmax",
+    "token_logprobs",
+]

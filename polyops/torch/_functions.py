@@ -1,0 +1,129 @@
+"""softmax, log_softmax, logsumexp and dropout, with PyTorch's signatures."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyops import ops
+from polyops.arrays.torch_arrays import records_gradient
+from polyops.errors import ArgumentError, ArgumentTypeError
+from polyops.torch import _custom_ops
+from polyops.torch._autograd import refuse_out
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """CUDA's autocast gives the softmax family in float32. The CPU's leaves it alone."""
+    return torch.float32 if x.is_cuda and x.dtype in _HALVES and torch.is_autocast_enabled("cuda") else None
+
+
+def _implicit_dim(op: str, x: Tensor, stacklevel: int) -> int:
+    dim = 0 if x.ndim in (0, 1, 3) else 1
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"{op}: dim=None is deprecated in PyTorch: pass dim={dim}", stacklevel=stacklevel + 1)
+    return dim
+
+
+def _normalise(op: str, x: Tensor, dim: int | None, stacklevel: int, dtype: torch.dtype | None) -> Tensor:
+    as_operator = _custom_ops.are_needed(op, x)
+    if dim is None:
+        dim = _implicit_dim(op, x, stacklevel)
+    if dtype is None:
+        dtype = _autocast_dtype(x)
+    elif not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise ArgumentTypeError(f"{op}: dtype must be one of PyTorch's floating-point dtypes, not {dtype!r}")
+    elif dtype != torch.float32 or x.dtype not in _HALVES:  # the kernel itself widens 16 bits to 32
+        x = x.to(dtype)
+    if as_operator:
+        return _custom_ops.softmax(x, dim, "accurate" if op == "softmax" else "log", dtype)
+    return (ops.softmax if op == "softmax" else ops.log_softmax)(x, dim, dtype=dtype)
+
+
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """exp(x) / sum(exp(x)) along `dim`, in place of `torch.nn.functional.softmax`.
+
+    `dtype` converts the input first. -inf gives exactly 0. A row holding NaN or +inf, or only -inf, is NaN.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.softmax(torch.tensor([0.0, 0.0, -torch.inf]), dim=0)
+    tensor([0.5000, 0.5000, 0.0000])
+    """
+    return _normalise("softmax", input, dim, _stacklevel, dtype)
+
+
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Tensor:
+    """x - log(sum(exp(x))) along `dim`, in place of `torch.nn.functional.log_softmax`.
+
+    Results near 0 keep their relative precision. The other edge cases are those of `softmax`.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.log_softmax(torch.tensor([0.0, -18.0, -18.0]), dim=0)[0]
+    tensor(-3.0460e-08)
+    """
+    return _normalise("log_softmax", input, dim, _stacklevel, dtype)
+
+
+def logsumexp(
+    input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
+    """log(sum(exp(x))) over `dim`, without overflow, in place of `torch.logsumexp`.
+
+    Of nothing, or of only -inf, it is -inf with a zero gradient. Integers give PyTorch's default dtype.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.logsumexp(torch.tensor([[1000.0, 1000.0]]), dim=1)
+    tensor([1000.6932])
+    """
+    as_operator = _custom_ops.are_needed("logsumexp", input)
+    if not (input.is_floating_point() or input.is_complex()):
+        input = input.to(torch.get_default_dtype())
+    axes: Any = (tuple(dim) or tuple(range(input.ndim))) if isinstance(dim, tuple | list) else (dim,)
+    if as_operator:
+        result = _custom_ops.logsumexp(input, list(axes), keepdim, _autocast_dtype(input))
+    else:
+        result = ops.logsumexp(input, axes, keepdims=keepdim, dtype=_autocast_dtype(input))
+    if out is None:
+        return result
+    if result.requires_grad or records_gradient(out):
+        refuse_out("logsumexp", out)
+    if not out.is_floating_point():
+        raise ArgumentTypeError(f"logsumexp: out has dtype {out.dtype}, but must hold floats")
+    return out.resize_(result.shape).copy_(result)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zeroes each element with probability `p` and scales the rest by 1 / (1 - p), in place of
+    `torch.nn.functional.dropout`.
+
+    The seed comes from PyTorch's generator, though the pattern is not PyTorch's. No mask is stored.
+    A dropped element is exactly 0, even if it was NaN. `p=1` gives zeros. With `p=0` or `training=False`
+    the input itself is returned.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.dropout(torch.ones(1000), p=0.75).unique()
+    tensor([0., 4.])
+    """
+    as_operator = _custom_ops.are_needed("dropout", input)
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"dropout: p must be between 0 and 1, not {p!r}")
+    if not training or p == 0:
+        return input
+    if not input.is_floating_point():
+        raise ArgumentTypeError(f"dropout: the input has dtype {input.dtype}, but must hold floats")
+    if p == 1:
+        result = input.masked_fill(input.new_ones((), dtype=torch.bool), 0)
+    elif as_operator:
+        result = _custom_ops.dropout(input, torch.randint(2**63 - 1, (), device=input.device), p)
+    elif inplace and not records_gradient(input):
+        return ops.dropout(input, p, out=input)[0]
+    else:
+        result = ops.dropout(input, p)[0]
+    return input.copy_(result) if inplace else result

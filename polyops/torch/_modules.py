@@ -1,0 +1,141 @@
+"""The functions as modules. Where PyTorch has the module, ours is a subclass of it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from polyops.torch._functions import dropout, log_softmax, logsumexp, softmax
+from polyops.torch._losses import cross_entropy, token_logprobs
+
+# Past forward() and the two frames of Module.__call__.
+_CALLER = 6
+
+
+class Softmax(nn.Softmax):
+    """`softmax` as a module, in place of `torch.nn.Softmax`.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.Softmax(dim=1)(torch.zeros(1, 2))
+    tensor([[0.5000, 0.5000]])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return softmax(input, self.dim, _CALLER)
+
+
+class LogSoftmax(nn.LogSoftmax):
+    """`log_softmax` as a module, in place of `torch.nn.LogSoftmax`.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.LogSoftmax(dim=1)(torch.zeros(1, 2))
+    tensor([[-0.6931, -0.6931]])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return log_softmax(input, self.dim, _CALLER)
+
+
+class LogSumExp(nn.Module):
+    """`logsumexp` as a module.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.LogSumExp(dim=1)(torch.zeros(1, 2))
+    tensor([0.6931])
+    """
+
+    def __init__(self, dim: int | Sequence[int], keepdim: bool = False) -> None:
+        super().__init__()
+        self.dim, self.keepdim = dim, keepdim
+
+    def forward(self, input: Tensor) -> Tensor:
+        return logsumexp(input, self.dim, self.keepdim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, keepdim={self.keepdim}"
+
+
+class Dropout(nn.Dropout):
+    """`dropout` as a module, in place of `torch.nn.Dropout`. After `eval()` it returns its input.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.Dropout(p=0.75)(torch.ones(1000)).unique()
+    tensor([0., 4.])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p, self.training, self.inplace)
+
+
+class CrossEntropyLoss(nn.CrossEntropyLoss):
+    """`cross_entropy` as a module, in place of `torch.nn.CrossEntropyLoss`.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.CrossEntropyLoss()(torch.zeros(1, 4), torch.tensor([2]))
+    tensor(1.3863)
+    """
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        ignore_index: int = -100,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        *,
+        overwrite_logits: bool = False,
+        group: Any = None,
+        class_offset: int | None = None,
+    ) -> None:
+        super().__init__(weight, size_average, ignore_index, reduce, reduction, label_smoothing)
+        self.overwrite_logits, self.group, self.class_offset = overwrite_logits, group, class_offset
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(
+            input,
+            target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            overwrite_logits=self.overwrite_logits,
+            group=self.group,
+            class_offset=self.class_offset,
+        )
+
+
+class TokenLogprobs(nn.Module):
+    """`token_logprobs` as a module.
+
+    >>> import torch, polyops.torch
+    >>> polyops.torch.TokenLogprobs(temperature=0.7)(torch.zeros(1, 4), torch.tensor([2]))
+    tensor([-1.3863])
+    """
+
+    def __init__(
+        self,
+        *,
+        temperature: float = 1.0,
+        ignore_index: int = -100,
+        return_entropy: bool = False,
+        group: Any = None,
+        class_offset: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.temperature, self.ignore_index, self.return_entropy = temperature, ignore_index, return_entropy
+        self.group, self.class_offset = group, class_offset
+
+    def forward(self, logits: Tensor, ids: Tensor) -> Any:
+        return token_logprobs(
+            logits,
+            ids,
+            temperature=self.temperature,
+            ignore_index=self.ignore_index,
+            return_entropy=self.return_entropy,
+            group=self.group,
+            class_offset=self.class_offset,
+        )
+
+    def extra_repr(self) -> str:
+        return f"temperature={self.temperature}, ignore_index={self.ignore_index}"
