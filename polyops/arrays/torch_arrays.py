@@ -91,6 +91,7 @@ def _torch_dtype(dtype: np.dtype) -> Any:
 class TorchTensors(Library):
     name = "PyTorch"
     signature = staticmethod(_signature)
+    records_gradient = staticmethod(records_gradient)
     address = staticmethod(torch.Tensor.data_ptr)
 
     def info(self, array: Any) -> ArrayInfo:
@@ -103,11 +104,13 @@ class TorchTensors(Library):
         return ArrayInfo(tuple(array.shape), tuple(step * dtype.itemsize for step in array.stride()), dtype)
 
     def device(self, array: Any) -> str:
-        if array.device.type not in ("cpu", "cuda"):
+        if array.is_cpu:
+            return "cpu"
+        if not array.is_cuda:
             raise ArgumentError(
                 f"a tensor on device {str(array.device)!r} is not supported: move it to the CPU or CUDA"
             )
-        return str(array.device) if array.is_cuda else "cpu"
+        return str(array.device)
 
     def is_direct(self, array: Any) -> bool:
         return not (array.is_neg() or array._is_zerotensor())
@@ -119,9 +122,9 @@ class TorchTensors(Library):
     def take_over(self, request: Request, arrays: tuple[Any, ...], out: Any) -> Plan | None:
         if not any(map(records_gradient, (*arrays, out, *request.options))):
             return None
-        from polyops.torch import _autograd
+        from polyops.torch import _planning
 
-        return _autograd.plan_for(request, arrays, out)
+        return _planning.plan_for(request, arrays, out)
 
     def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
         kind, size = _torch_dtype(dtype), math.prod(shape) * dtype.itemsize
@@ -156,8 +159,8 @@ class TorchTensors(Library):
             return self.from_host(array.view(np.int16), device).view(torch.bfloat16)
         # A broadcast axis travels once. PyTorch has no read-only tensors and no negative strides.
         compact = np.asarray(array[tuple(slice(None, None if stride else 1) for stride in array.strides)])
-        tensor = torch.from_numpy(np.require(compact, requirements="CWA") if compact.ndim else compact.copy())
-        tensor = tensor.to(device, non_blocking=True)
+        compact = np.require(compact, requirements=("C", "W", "A")) if compact.ndim else compact.copy()
+        tensor = torch.from_numpy(compact).to(device, non_blocking=True)
         return tensor if tensor.shape == array.shape else tensor.expand(array.shape)
 
     def from_dlpack(self, array: Any) -> Any:

@@ -1,6 +1,7 @@
 """The kernel calls that make up a loss: the mean's divisor, the rows, and their reduction."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,13 @@ from polyops.dispatch import Array, dispatch
 from polyops.errors import ArgumentError, naming
 from polyops.inference import checks
 from polyops.inference import losses as infer
+from polyops.problem import Problem
 
 # Up to here, a Python loop is quicker than NumPy's calls.
 _FEW_LABELS = 64
 
 
-def _class_count(logits: Array, axis: Any) -> int:
+def class_count(logits: Array, axis: Any) -> int:
     shape = logits.shape if hasattr(logits, "shape") else library_of(logits).direct(logits).shape
     return (
         shape[axis]
@@ -26,25 +28,42 @@ def _class_count(logits: Array, axis: Any) -> int:
 
 
 def check_host_labels(op: str, name: str, logits: Array, labels: Array, axis: Any, ignore_index: Any) -> None:
-    """Raises for a label out of range, if that takes no wait for a GPU. Other faults are left to inference."""
+    """Raises for a label out of range, if that takes no wait for a GPU. Inference finds the other faults."""
     library = library_of(labels)
     with naming(op):
         if labels is None or library.device(labels) != "cpu":
             return
         direct = library.direct(labels)
-        values, classes = library_of(direct).to_host(direct), _class_count(logits, axis)
-        if values.dtype.kind not in "iu":
-            return
-        ignored = infer.checked_ignore_index(ignore_index)
-        if values.size <= _FEW_LABELS:
-            outside = [label for label in values.ravel().tolist() if not 0 <= label < classes]
-        else:  # a negative label wraps to a large one
-            outside = values[(values.astype(np.uint64) >= classes) & (values != ignored)][:1].tolist()
-        for label in outside:
-            if label != ignored:
-                raise ArgumentError(
-                    f"{name} holds {label}, which is neither one of the {classes} classes nor ignore_index={ignore_index}"
-                )
+        values, classes = library_of(direct).to_host(direct), class_count(logits, axis)
+        if values.dtype.kind in "iu":
+            check_range(name, values, classes, infer.checked_ignore_index(ignore_index))
+
+
+def check_range(name: str, values: np.ndarray, classes: int, ignore_index: int) -> None:
+    if values.size > _FEW_LABELS:  # a negative label wraps to a large one
+        values = values[(values.astype(np.uint64) >= classes) & (values != ignore_index)][:1]
+    for label in values.ravel().tolist():
+        if not 0 <= label < classes and label != ignore_index:
+            raise ArgumentError(
+                f"{name} holds {label}, which is neither one of the {classes} classes "
+                f"nor ignore_index={ignore_index}"
+            )
+
+
+def is_recorded(logits: Array) -> bool:
+    """Whether the array's library would record a call on it for automatic differentiation."""
+    library = library_of(logits)
+    return hasattr(library, "records_gradient") and library.records_gradient(logits)
+
+
+def whole_loss(op: str, logits: Any, labels: Any, weight: Any, *options: Any) -> Problem:
+    """Marks a loss that is dispatched as one call, for a recording library to take over with all its steps.
+
+    The options are axis, ignore_index, label_smoothing, reduction, dtype and overwrite_logits.
+    Only `explain` gets as far as inferring it, and is told about the rows.
+    """
+    axis, ignore_index, smoothing = options[:3]
+    return infer.cross_entropy(op, logits, labels, weight, None, None, axis, ignore_index, smoothing, None)
 
 
 @dataclass
@@ -70,11 +89,15 @@ class Loss:
         """The mean's divisor, computed where the labels live and left there."""
         if self.reduction != "mean":
             return None
+        return dispatch(self.divisor_request(), (self.labels, self.weight), None)
+
+    def divisor_request(self) -> tuple[Any, ...]:
         with naming(self.op):
-            options = (_class_count(self.logits, self.axis), self.ignore_index)
-        return dispatch(
-            (self.op, infer.label_weight_sum, options, None, None), (self.labels, self.weight), None
-        )
+            options = (class_count(self.logits, self.axis), self.ignore_index)
+        return self.op, infer.label_weight_sum, options, None, None
+
+    def total_request(self, dtype: Any) -> tuple[Any, ...]:
+        return self.op, infer.loss_total, (dtype,), None, None
 
     def request(self, op: str, dtype: Any) -> tuple[Any, ...]:
         """The call on the rows, whose arrays are the logits, labels, weight, dy and divisor."""
@@ -90,7 +113,7 @@ class Loss:
     def reduced(self, rows: Array, out: Array, dtype: Any) -> Array:
         if self.reduction == "none":
             return rows
-        return dispatch((self.op, infer.loss_total, (dtype,), None, None), (rows, self.divisor), out)
+        return dispatch(self.total_request(dtype), (rows, self.divisor), out)
 
     def value(self, out: Array, dtype: Any) -> Array:
         if self.reduction == "none":
@@ -101,6 +124,6 @@ class Loss:
         """The gradient, after the rows' losses if the op gives both."""
         if dy is None:
             raise ArgumentError(f"{self.op}: dy must be a scalar or one value per row, not None")
-        if isinstance(dy, float | int | np.floating) and abs(dy) < 1e38:
+        if isinstance(dy, float | int | np.floating) and math.fabs(dy) < 1e38:
             return self._rows(None, self.divisor, out, dtype, (float(dy),))
         return self._rows(dy, self.divisor, out, dtype)

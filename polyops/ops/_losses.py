@@ -1,19 +1,10 @@
 """Cross-entropy, token log-probabilities and their gradients."""
 
-import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 from polyops.dispatch import Array, dispatch
 from polyops.inference import losses as infer
-from polyops.ops._loss_steps import Loss, check_host_labels
-
-
-@functools.cache
-def _loss_autograd() -> ModuleType:
-    """The loss takes several kernels, which PyTorch must record as one step."""
-    return importlib.import_module("polyops.torch._loss_autograd")
+from polyops.ops._loss_steps import Loss, check_host_labels, is_recorded, whole_loss
 
 
 def cross_entropy(
@@ -41,6 +32,11 @@ def cross_entropy(
     >>> ops.cross_entropy([[0.0, np.log(3)]], [1], label_smoothing=0.1).round(4)
     np.float64(0.3426)
     """
+    if is_recorded(logits):
+        options = (axis, ignore_index, label_smoothing, reduction, dtype, False)
+        return dispatch(
+            ("cross_entropy", whole_loss, options, device, backend), (logits, labels, weight), out
+        )
     loss = Loss(
         "cross_entropy",
         logits,
@@ -53,8 +49,6 @@ def cross_entropy(
         device,
         backend,
     )
-    if getattr(logits, "requires_grad", False):
-        return _loss_autograd().value(loss, out, dtype)
     return loss.value(out, dtype)
 
 
@@ -73,7 +67,7 @@ def cross_entropy_grad(
     out: Array = None,
     dtype: Any = None,
 ) -> Array:
-    """The gradient of `cross_entropy`: dy * (softmax(logits) * sum(t) - t), for the weighted, smoothed target t.
+    """dy * (softmax(logits) * sum(t) - t), where t is `cross_entropy`'s weighted, smoothed target.
 
     `dy`, a scalar or one value per row, multiplies the gradient before it is rounded, so a loss scale
     keeps a float16 gradient from vanishing. An ignored row's gradient is 0.

@@ -1,183 +1,125 @@
-"""Records a call of `ops` for autograd. The backward pass is the op's `_grad` kernel, with the same options."""
+"""The autograd nodes of eager calls. Each runs plans that were made once, when its kind of call was new."""
 
 import copy
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from polyops import planning
-from polyops.arrays import library_of
-from polyops.arrays.torch_arrays import records_gradient
 from polyops.dispatch import dispatch
-from polyops.errors import ArgumentError, StateError
-from polyops.inference import dropout, losses, reductions, softmax
-from polyops.request import Plan, Request
+from polyops.inference import losses
+from polyops.request import Plan
+from polyops.torch._refusals import refuse_create_graph
+from polyops.torch._rules import Arrays, Rule
 
-Arrays = tuple[Any, ...]
 _TENSOR_OR_NONE = (torch.Tensor, type(None))
+_RESCALE = ("cross_entropy", losses.rescale, (), None, None)
 
 
-def save(ctx: Any, arrays: Arrays) -> None:
-    """Keeps arrays for backward. PyTorch watches its own for changes; those of other libraries are copied."""
-    ctx.foreign = {i: copy.deepcopy(a) for i, a in enumerate(arrays) if not isinstance(a, _TENSOR_OR_NONE)}
-    ctx.save_for_backward(*(_replaced(arrays, dict.fromkeys(ctx.foreign)) if ctx.foreign else arrays))
+def are_tensors(arrays: Arrays) -> bool:
+    return all(isinstance(array, _TENSOR_OR_NONE) for array in arrays)
 
 
-def saved(ctx: Any) -> Arrays:
-    return _replaced(ctx.saved_tensors, ctx.foreign) if ctx.foreign else ctx.saved_tensors
+def _save_mixed(ctx: Any, arrays: Arrays) -> None:
+    """PyTorch watches its own tensors for changes. Arrays of other libraries are copied instead."""
+    ctx.copies = [None if isinstance(array, torch.Tensor) else copy.deepcopy(array) for array in arrays]
+    ctx.save_for_backward(*(array if isinstance(array, torch.Tensor) else None for array in arrays))
 
 
-def _replaced(arrays: Arrays, by_position: dict[int, Any]) -> Arrays:
-    return tuple(by_position.get(i, array) for i, array in enumerate(arrays))
+def _saved_mixed(ctx: Any) -> Arrays:
+    return tuple(
+        copied if tensor is None else tensor
+        for tensor, copied in zip(ctx.saved_tensors, ctx.copies, strict=True)
+    )
 
 
-def refuse_create_graph(op: str) -> None:
-    if torch.is_grad_enabled():
-        raise StateError(f"{op}: second derivatives are not supported, but backward got create_graph=True")
-
-
-def refuse_out(op: str, out: Any) -> None:
-    if out is not None:
-        raise ArgumentError(f"{op}: out= cannot be used when a tensor requires grad: leave it out, or detach")
-
-
-def refuse_gradient(op: str, name: str) -> None:
-    raise ArgumentError(f"{op}: {name} requires grad, but this call has no gradient for it: detach it")
-
-
-class Rule:
-    """The gradient of one kind of call with respect to its first array.
-
-    By default the `_grad` kernel takes that array, dy, and the call's other arrays.
-    """
-
-    is_twice_differentiable = False
-
-    def __init__(self, request: Request, infer: Callable[..., Any], x: Any) -> None:
-        self.forward = tuple(request)
-        op = request.op.removesuffix("_grad") + "_grad"
-        self.backward = (op, infer, self.options(request), request.device, request.backend)
-
-    def options(self, request: Request) -> tuple[Any, ...]:
-        # The last is always the result's dtype.
-        return (*copy.deepcopy(request.options[:-1]), None)
-
-    def needs(self, arrays: Arrays, result: Any) -> Arrays:
-        return arrays
-
-    def operands(self, kept: Arrays, upstream: Arrays) -> Arrays:
-        return (kept[0], *upstream, *kept[1:])
-
-
-class _Softmax(Rule):
-    def needs(self, arrays: Arrays, result: Any) -> Arrays:
-        return (result, *arrays[1:])
-
-
-class _Extremum(Rule):
-    def options(self, request: Request) -> tuple[Any, ...]:
-        return (*super().options(request)[:2], "split", None)
-
-
-class _Total(Rule):
-    """A sum's gradient needs only the shape of x, so x may be freed or changed."""
-
-    def __init__(self, request: Request, infer: Callable[..., Any], x: Any) -> None:
-        super().__init__(request, infer, x)
-        self.shape, self.dtype = x.shape, x.dtype
-
-    def needs(self, arrays: Arrays, result: Any) -> Arrays:
-        return ()
-
-    def operands(self, kept: Arrays, upstream: Arrays) -> Arrays:
-        (dy,) = upstream
-        return dy.new_empty_strided(self.shape, (0,) * len(self.shape), dtype=self.dtype), dy
-
-
-class _Dropout(Rule):
-    """Dropout is its own gradient, to any order."""
-
-    is_twice_differentiable = True
-
-    def needs(self, arrays: Arrays, result: Any) -> Arrays:
-        return arrays[1:]
-
-    def operands(self, kept: Arrays, upstream: Arrays) -> Arrays:
-        return (*upstream, *kept)
-
-
-class _SoftmaxDropout(Rule):
-    def operands(self, kept: Arrays, upstream: Arrays) -> Arrays:
-        return (kept[0], *upstream, *kept[2:])
-
-
-class _TokenLogprobs(Rule):
-    def options(self, request: Request) -> tuple[Any, ...]:
-        return (*super().options(request)[:2], None)
-
-    def operands(self, kept: Arrays, upstream: Arrays) -> Arrays:
-        dlogprob, dentropy = (*upstream, None)[:2]
-        return (*kept, dentropy.new_zeros(()) if dlogprob is None else dlogprob, dentropy)
-
-
-# By op and inference: the rule, and the inference of the gradient.
-_RULES: dict[tuple[str, Any], tuple[type[Rule], Callable[..., Any]]] = {
-    ("softmax", softmax.softmax): (_Softmax, softmax.softmax_grad),
-    ("log_softmax", softmax.softmax): (_Softmax, softmax.softmax_grad),
-    ("logsumexp", softmax.logsumexp): (Rule, softmax.logsumexp_grad),
-    ("sum", reductions.reduction): (_Total, reductions.reduction_grad),
-    ("mean", reductions.reduction): (_Total, reductions.reduction_grad),
-    ("sum_squares", reductions.reduction): (Rule, reductions.reduction_grad),
-    ("max", reductions.reduction): (_Extremum, reductions.reduction_grad),
-    ("min", reductions.reduction): (_Extremum, reductions.reduction_grad),
-    ("dropout", dropout.dropout): (_Dropout, dropout.dropout),
-    ("dropout", dropout.copy): (_Dropout, dropout.copy),
-    ("dropout_grad", dropout.dropout): (_Dropout, dropout.dropout),
-    ("dropout_grad", dropout.copy): (_Dropout, dropout.copy),
-    ("softmax_dropout", dropout.softmax_dropout): (_SoftmaxDropout, dropout.softmax_dropout),
-    ("token_logprobs", losses.token_logprobs): (_TokenLogprobs, losses.token_logprobs_grad),
-}
+@dataclass(frozen=True)
+class OpSteps:
+    forward: Plan
+    rule: Rule
+    only_tensors: bool
 
 
 class Polyops(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Any, call: tuple[Rule, Arrays, Arrays]) -> Any:
-        ctx.rule, arrays, ctx.scalars = call
-        ctx.set_materialize_grads(False)
-        # Grad mode is off here, so this finds the plain plan.
-        result = dispatch(ctx.rule.forward, arrays, None, ctx.scalars)
-        save(ctx, ctx.rule.needs(arrays, result))
+    def forward(ctx: Any, x: Any, call: tuple[OpSteps, Arrays, Arrays]) -> Any:
+        steps, arrays, scalars = call
+        ctx.call = steps, scalars
+        result = steps.forward(arrays, None, scalars)
+        if type(result) is tuple:
+            ctx.set_materialize_grads(False)  # the gradient of an unused result would cost a slower kernel
+        if steps.only_tensors:
+            ctx.save_for_backward(*steps.rule.needs(arrays, result))
+        else:
+            _save_mixed(ctx, steps.rule.needs(arrays, result))
         return result
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
-        rule = ctx.rule
+        steps, scalars = ctx.call
+        rule = steps.rule
         if upstream[0] is None and upstream[-1] is None:
             return None, None
         if not rule.is_twice_differentiable:
-            refuse_create_graph(rule.forward[0])
-        return dispatch(rule.backward, rule.operands(saved(ctx), upstream), None, ctx.scalars), None
+            refuse_create_graph(rule.op)
+        kept = ctx.saved_tensors if steps.only_tensors else _saved_mixed(ctx)
+        return dispatch(rule.backward, rule.operands(kept, upstream), None, scalars), None
 
 
-def plan_for(request: Request, arrays: Arrays, out: Any) -> Plan:
-    """The plan for a call in which some tensor requires grad. It raises unless every such one gets its gradient."""
-    op = request.op
-    refuse_out(op, out)
-    if any(map(records_gradient, request.options)):
-        refuse_gradient(op, "an option that takes a number")
-    if op.endswith("_grad") and (op, request.infer) not in _RULES:
-        raise ArgumentError("a tensor requires grad, but a gradient op is not differentiable: detach it")
-    for position, array in enumerate(arrays[1:], 1):
-        if records_gradient(array):
-            inputs = planning.infer(request, tuple(map(_direct, arrays))).inputs
-            refuse_gradient(op, next(operand.name for operand in inputs if operand.source == position))
-    if (op, request.infer) not in _RULES:
-        raise ArgumentError("a tensor requires grad, but b= and return_sign= have no gradient under autograd")
-    kind, infer = _RULES[op, request.infer]
-    rule, apply = kind(request, infer, arrays[0]), Polyops.apply
-    return lambda arrays, out, scalars: apply(arrays[0], (rule, arrays, scalars))
+@dataclass(frozen=True)
+class LossSteps:
+    divisor: Plan | None
+    rows: Plan
+    total: Plan | None
+    gradient: tuple[Any, ...]  # a request, as the layout of dy is not known before backward
+    overwrites: bool
+    only_tensors: bool
 
 
-def _direct(array: Any) -> Any:
-    return None if array is None else library_of(array).direct(array)
+class PolyopsCrossEntropy(torch.autograd.Function):
+    """Forward reads the logits. Backward reads them again, and applies dy before it rounds."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Any, call: tuple[LossSteps, Arrays]) -> Any:
+        steps, (_, labels, weight) = call
+        ctx.steps = steps
+        rows = steps.rows((logits, labels, weight, None, None), None, ())
+        divisor = steps.divisor((labels, weight), None, ()) if steps.divisor else None
+        if steps.only_tensors:
+            ctx.save_for_backward(logits, labels, weight, divisor)
+        else:
+            _save_mixed(ctx, (logits, labels, weight, divisor))
+        return steps.total((rows, divisor), None, ()) if steps.total else rows
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        refuse_create_graph("cross_entropy")
+        steps = ctx.steps
+        logits, labels, weight, divisor = ctx.saved_tensors if steps.only_tensors else _saved_mixed(ctx)
+        out = logits.detach() if steps.overwrites else None
+        return dispatch(steps.gradient, (logits, labels, weight, dy, divisor), out), None
+
+
+class PolyopsFusedCrossEntropy(torch.autograd.Function):
+    """Forward replaces the logits with their gradient for dy = 1. Backward has work only for another dy."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Any, call: tuple[LossSteps, Arrays]) -> Any:
+        steps, (_, labels, weight) = call
+        assert steps.total is not None
+        divisor = steps.divisor((labels, weight), None, ()) if steps.divisor else None
+        # It shares the logits' version counter, so any other node that saved them raises in backward.
+        gradient = logits.detach()
+        rows, _ = steps.rows((logits, labels, weight, None, divisor), gradient, (1.0,))
+        ctx.save_for_backward(gradient)
+        return steps.total((rows, divisor), None, ())
+
+    @staticmethod
+    def backward(ctx: Any, dy: Any) -> Any:
+        refuse_create_graph("cross_entropy")
+        gradient = ctx.saved_tensors[0].detach()
+        if dy.is_cpu and dy.item() == 1:
+            # Whoever receives it may write to it, so a second backward must raise in this case too.
+            torch.autograd.graph.increment_version(gradient)
+            return gradient, None
+        return dispatch(_RESCALE, (gradient, dy), gradient), None

@@ -12,7 +12,7 @@ from torch.library import custom_op
 from polyops import ops, shapes
 from polyops.arrays.torch_arrays import is_intercepted, refuse_transforms
 from polyops.errors import ArgumentTypeError, naming
-from polyops.torch._autograd import refuse_create_graph, refuse_gradient
+from polyops.torch._refusals import lost_gradient, refuse_create_graph
 
 
 def are_needed(op: str, tensor: Any, *others: Any) -> bool:
@@ -157,7 +157,7 @@ def _fake_cross_entropy(logits: Tensor, labels: Tensor, weight: Any, axis: int, 
 
 def _keep_cross_entropy(ctx: Any, inputs: Any, output: Tensor) -> None:
     if inputs[2] is not None and ctx.needs_input_grad[2]:
-        refuse_gradient("cross_entropy", "weight")
+        raise lost_gradient("cross_entropy", "weight")
     ctx.options = inputs[3:]
     ctx.save_for_backward(*inputs[:3])
 

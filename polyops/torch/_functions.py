@@ -11,7 +11,7 @@ from polyops import ops
 from polyops.arrays.torch_arrays import records_gradient
 from polyops.errors import ArgumentError, ArgumentTypeError
 from polyops.torch import _custom_ops
-from polyops.torch._autograd import refuse_out
+from polyops.torch._refusals import out_error
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -93,7 +93,7 @@ def logsumexp(
     if out is None:
         return result
     if result.requires_grad or records_gradient(out):
-        refuse_out("logsumexp", out)
+        raise out_error("logsumexp")
     if not out.is_floating_point():
         raise ArgumentTypeError(f"logsumexp: out has dtype {out.dtype}, but must hold floats")
     return out.resize_(result.shape).copy_(result)

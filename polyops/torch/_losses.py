@@ -8,11 +8,12 @@ from torch import Tensor
 
 from polyops import ops
 from polyops.arrays.torch_arrays import records_gradient
+from polyops.dispatch import dispatch
 from polyops.errors import ArgumentError
-from polyops.ops._loss_steps import Loss
-from polyops.torch import _custom_ops, _loss_autograd
-from polyops.torch._autograd import refuse_gradient
+from polyops.ops._loss_steps import whole_loss
+from polyops.torch import _custom_ops
 from polyops.torch._functions import log_softmax
+from polyops.torch._refusals import lost_gradient
 
 
 def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
@@ -123,8 +124,8 @@ def cross_entropy(
             class_offset=class_offset,
         )
     _refuse_lone_offset("cross_entropy", class_offset)
-    if records_gradient(label_smoothing):
-        refuse_gradient("cross_entropy", "label_smoothing")
+    if as_operator and records_gradient(label_smoothing):
+        raise lost_gradient("cross_entropy", "label_smoothing")
     if holds_probabilities:
         _check_probabilities(input, target, axis, weight, ignore_index, label_smoothing, reduction)
         return _against_probabilities(input, target, axis, weight, label_smoothing, reduction)
@@ -132,10 +133,21 @@ def cross_entropy(
         return _custom_ops.cross_entropy(
             input, target, weight, axis, ignore_index, label_smoothing, reduction
         )
-    loss = Loss(
-        "cross_entropy", input, target, axis, weight, ignore_index, label_smoothing, reduction, None, None
+    if records_gradient(input):
+        # Under saved-tensor hooks, as in a checkpoint, PyTorch cannot tell if another node needs the logits.
+        if overwrite_logits and torch._C._autograd._top_saved_tensors_default_hooks(True):
+            overwrite_logits = False
+        options = (axis, ignore_index, label_smoothing, reduction, None, overwrite_logits)
+        return dispatch(("cross_entropy", whole_loss, options, None, None), (input, target, weight), None)
+    return ops.cross_entropy(
+        input,
+        target,
+        axis,
+        weight=weight,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
     )
-    return _loss_autograd.value(loss, None, None, overwrite_logits)
 
 
 def token_logprobs(
@@ -160,7 +172,7 @@ def token_logprobs(
     """
     as_operator = _custom_ops.are_needed("token_logprobs", logits)
     if records_gradient(temperature):
-        refuse_gradient("token_logprobs", "temperature")
+        raise lost_gradient("token_logprobs", "temperature")
     keywords: dict[str, Any] = {
         "temperature": temperature,
         "ignore_index": ignore_index,
