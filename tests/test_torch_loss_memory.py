@@ -44,7 +44,7 @@ def test_logits_are_overwritten_only_on_request(overwrite, dtype, reduction, dy,
 
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_float16_loss_scale_acts_before_rounding(overwrite, device):
-    x, logits, labels = batch(device, torch.float16, rows=4096 // 4, classes=4000)
+    x, logits, labels = batch(device, torch.float16, rows=4096)
     (P.cross_entropy(logits, labels, overwrite_logits=overwrite) * 65536).backward()
     assert_close(x.grad, reference.cross_entropy_grad(*on_host(x, labels), 65536.0))
     assert x.grad[1:].count_nonzero() == x.grad[1:].numel()

@@ -35,12 +35,12 @@ def ones(device):
     return torch.ones(4096, device=device, dtype=torch.float64, requires_grad=True)
 
 
-def ours(x, labels, weight):
+def ours(x, labels, weight, overwrite=True):
     return (
         P.softmax(x, 1),
         P.log_softmax(x, -1),
         P.logsumexp(x, 1),
-        P.cross_entropy(x * 2, labels, weight, label_smoothing=0.25, overwrite_logits=True),
+        P.cross_entropy(x * 2, labels, weight, label_smoothing=0.25, overwrite_logits=overwrite),
         P.cross_entropy(x, x.cos().abs(), reduction="none"),
         P.token_logprobs(x, labels, temperature=0.5),
         P.token_logprobs(x, labels, return_entropy=True)[1],
@@ -73,8 +73,13 @@ def assert_matches_pytorch(function, arguments):
 
 def test_gradcheck(device):
     x, labels, weight = inputs(3, device)
-    assert torch.autograd.gradcheck(lambda x: ours(x, labels, weight)[:3] + ours(x, labels, weight)[4:], x)
-    assert torch.autograd.gradcheck(lambda x: P.cross_entropy(x, labels, weight), x)
+
+    def seeded_dropout(x):
+        torch.manual_seed(0)
+        return P.dropout(x)
+
+    # gradcheck runs backward many times, which overwritten logits do not allow.
+    assert torch.autograd.gradcheck(lambda x: (*ours(x, labels, weight, False), seeded_dropout(x)), x)
 
 
 def test_one_graph_for_any_batch_size(compiled, device):
@@ -111,12 +116,13 @@ def test_compiled_dropout(checkpointed, compiled, device):
     assert torch.equal(x.grad, first + 3 * second)
 
 
+@pytest.mark.slow
 def test_ops_break_the_graph_and_stay_right():
     def function(x, labels):
         y, _ = ops.dropout(ops.softmax(x * 2), 0.0)
         return ops.cross_entropy(y + 1, labels)
 
-    x, labels, _ = inputs(3, "cpu")
+    x, labels = leaf(300, 300), torch.arange(300)  # large enough for the pool of host memory
     found, expected = (
         torch.compile(function, backend="aot_eager")(x, labels),
         F.cross_entropy((x * 2).softmax(1), labels),
@@ -153,7 +159,7 @@ def test_eager_calls_skip_the_dispatcher():
     assert not [name for name in names if name.startswith("polyops::")]
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.slow), torch.float64])
 def test_meta_tensors_give_the_real_shapes_and_dtypes(dtype):
     x, labels, _ = inputs(3, "cpu")
     x = x.detach().to(dtype)

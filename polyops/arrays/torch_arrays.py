@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C._dynamo import eval_frame
 from torch.autograd import forward_ad
 
-from polyops import dtypes
+from polyops import dtypes, ops, planning
 from polyops.arrays import host_memory
 from polyops.arrays.library import Library
+from polyops.dispatch import dispatch
 from polyops.errors import AllocationError, ArgumentError, ArgumentTypeError, StateError
 from polyops.problem import ArrayInfo
 from polyops.request import Plan, Request
@@ -194,5 +196,17 @@ class TorchTensors(Library):
 class _OutOfMemory(AllocationError, torch.OutOfMemoryError):
     """Training loops catch PyTorch's own class to retry with a smaller batch."""
 
+
+def _hide_from_compiler(*functions: Any) -> None:
+    """What `torch.compiler.disable` does, with no wrapper and without importing the compiler."""
+    skip = eval_frame._FrameAction.SKIP
+    for function in functions:
+        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+        function._torchdynamo_disable = True
+        function._torchdynamo_disable_msg = "polyops.ops runs eagerly; polyops.torch can be compiled"
+
+
+# The first three also cover a backward pass, and the call that is under way while this module is imported.
+_hide_from_compiler(dispatch, planning.plan_for, host_memory.empty, *(getattr(ops, op) for op in ops.__all__))
 
 LIBRARY = TorchTensors()
