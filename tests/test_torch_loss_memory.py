@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from polyops import planning, registry
+from polyops.dispatch import dispatch
+from polyops.inference import losses
 from polyops.testing import reference
 from polyops.testing.parity import assert_close
 
@@ -30,7 +32,9 @@ def on_host(x, labels):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow), torch.float32]
+)
 @pytest.mark.parametrize(("reduction", "dy"), [("mean", 1.0), ("mean", 0.375), ("sum", -3.0), ("none", 2.0)])
 def test_logits_are_overwritten_only_on_request(overwrite, dtype, reduction, dy, device):
     x, logits, labels = batch(device, dtype)
@@ -127,3 +131,13 @@ def test_peak_memory_and_no_wait_for_the_gpu(dtype, overwrite):
             torch.cuda.set_sync_debug_mode("default")
     copies = (torch.cuda.max_memory_allocated() - before) / logits.nbytes
     assert copies == pytest.approx(0 if overwrite else 1, abs=0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [15, 1 << 20])
+def test_rescaling_by_one_stores_nothing_on_a_gpu(size):
+    gradient = torch.full((size,), -0.0, device="cuda")  # a store would make these +0
+    for dy, is_untouched in [(1.0, True), (2.0, False)]:
+        arrays = gradient, torch.tensor(dy, device="cuda")
+        dispatch(("cross_entropy", losses.rescale, (), None, None), arrays, gradient)
+        assert gradient.signbit().unique().tolist() == [is_untouched]

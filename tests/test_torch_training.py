@@ -190,7 +190,7 @@ def test_the_operators_drop_no_gradient():
         torch.vmap(partial(P.softmax, dim=0))(x)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_autocast_gives_pytorchs_dtypes(is_compiled, device):
     layer, x = torch.nn.Linear(4, 5, device=device), torch.randn(3, 4, device=device)
     labels = torch.arange(3, device=device)
