@@ -1,5 +1,6 @@
 """The suite's options, and the backends that tests run on."""
 
+import importlib
 from dataclasses import dataclass
 
 import hypothesis
@@ -15,6 +16,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would skip")
     parser.addoption("--slow", action="store_true", help="also run the large and long tests")
+    parser.addoption("--cases", type=int, default=3, help="random calls for each op and backend")
+    parser.addoption("--plain-share", type=float, default=0.6, help="of their arrays that are contiguous")
 
 
 def pytest_runtest_setup(item):
@@ -34,6 +37,11 @@ class Backend:
     @property
     def keywords(self):
         return {"device": self.device, "backend": self.name}
+
+    @property
+    def module(self):
+        """The array library whose arrays live on this device."""
+        return importlib.import_module("cupy" if self.device == "cuda" else "numpy")
 
     def place(self, array):
         return placer(self.device)(array)

@@ -31,7 +31,8 @@ def dispatch(
 ) -> Any:
     """Runs a `Request`, and returns its result or a tuple of them."""
     try:
-        key = request
+        # The axis is the first option, and 1.0 must not get the plan for 1.
+        key: tuple[Any, ...] = (request, request[2] and type(request[2][0]))
         for array in arrays:
             key += (None if array is None else _signatures[type(array)](array),)
         if out is not None:

@@ -14,6 +14,8 @@ from polyops.inference.dropout import checked_ratio
 from polyops.inference.softmax import ALGORITHMS
 from polyops.shapes import Axis
 
+__all__ = ["Dropout", "Softmax"]
+
 
 class _Layer:
     def __init__(self, device: str | None, backend: str | None) -> None:

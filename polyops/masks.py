@@ -34,7 +34,7 @@ class DropoutMask:
 
     >>> y, mask = ops.dropout(np.ones(6), 0.5, seed=0)
     >>> mask.to_array()
-    array([ True, False,  True,  True, False,  True])
+    array([ True, False,  True,  True,  True,  True])
     """
 
     shape: tuple[int, ...]

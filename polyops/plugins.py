@@ -60,8 +60,7 @@ def register_device(
         nonlocal was_present
         present = bool(available() if callable(available) else available)
         if was_present not in (None, present):
-            for listener in registry.on_change:
-                listener()
+            registry.forget_plans()
         was_present = present
         return None if present else "it reports that it is not available"
 

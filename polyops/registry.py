@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -94,6 +95,15 @@ _kernels: dict[tuple[str, str, str], Kernel] = {}
 on_change: list[Callable[[], None]] = []
 
 
+def forget_plans() -> None:
+    for listener in on_change:
+        listener()
+
+
+# A child has lost its parent's CUDA context, and with it the kernels that plans refer to.
+os.register_at_fork(after_in_child=forget_plans)
+
+
 def add_device(device: Device) -> None:
     if not isinstance(device.name, str) or not device.name.isidentifier():
         raise ArgumentError(f"register_device: the name must be an identifier, not {device.name!r}")
@@ -110,8 +120,7 @@ def add_kernel(kernel: Kernel) -> None:
             "register_kernel: {!r} is already registered for device {!r}, backend {!r}".format(*key)
         )
     _kernels[key] = kernel
-    for listener in on_change:
-        listener()
+    forget_plans()
 
 
 def _check_op(who: str, op: str) -> None:
@@ -123,7 +132,9 @@ def _check_op(who: str, op: str) -> None:
 def _load_plugins() -> None:
     for entry in importlib.metadata.entry_points(group="polyops.backends"):
         try:
-            entry.load()
+            loaded = entry.load()  # a module registers as it is imported; a function, when called
+            if callable(loaded):
+                loaded()
         except Exception as error:  # one broken package must not take the other devices with it
             plugin_errors[entry.name] = f"plug-in {entry.name!r} failed to load: {error!r}"
 

@@ -12,11 +12,6 @@ X = np.random.default_rng(0).standard_normal((2, 3, 5)).astype(np.float32)
 X.flags.writeable = False
 
 
-def _forget_plans():
-    for listener in registry.on_change:
-        listener()
-
-
 @pytest.fixture(autouse=True)
 def isolated_registry(monkeypatch):
     """A registry of the built-in devices and kernels alone, which ends with the test."""
@@ -25,9 +20,9 @@ def isolated_registry(monkeypatch):
     kernels = {key: row for key, row in registry._kernels.items() if row.backend in ("numba", "cudnn")}
     monkeypatch.setattr(registry, "_devices", devices)
     monkeypatch.setattr(registry, "_kernels", kernels)
-    _forget_plans()
+    registry.forget_plans()
     yield
-    _forget_plans()
+    registry.forget_plans()
 
 
 def assert_softmax(found, x=X, axis=-1, **keywords):

@@ -70,6 +70,13 @@ class JaxArrays(Library):
     def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
         return jax.numpy.broadcast_to(array, shape).transpose(order)
 
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        kind, _, number = device.partition(":")
+        places = jax.local_devices(backend=kind)
+        return jax.device_put(
+            array, next(p for p in places if not number or p.local_hardware_id == int(number))
+        )
+
     def why_unwritable(self, array: Any) -> str | None:
         return "JAX arrays are immutable"
 

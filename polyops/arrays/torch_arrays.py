@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._C._dynamo import eval_frame
+from torch._C._dynamo import eval_frame, guards
 from torch.autograd import forward_ad
 
 from polyops import dtypes, ops, planning
@@ -133,17 +133,22 @@ class TorchTensors(Library):
         if device == "cpu" and size >= host_memory.SMALLEST:
             bits = np.dtype(f"int{8 * dtype.itemsize}")
             return lambda: torch.from_numpy(host_memory.empty(shape, bits)).view(kind)
-        allocate = functools.partial(
-            torch.empty_strided, shape, contiguous_strides(shape, 1), dtype=kind, device=torch.device(device)
-        )
+        # What torch.compile's own code calls: `torch.empty` takes longer than a small op.
+        layout, ordinal = (shape, contiguous_strides(shape, 1), kind), torch.device(device).index
+        if device == "cpu":
+            return functools.partial(guards._empty_strided_cpu, *layout)
+        empty, current_device = guards._empty_strided_cuda, torch._C._cuda_getDevice
 
-        def allocate_or_explain() -> Any:
+        def allocate() -> Any:
             try:
-                return allocate()
+                if current_device() == ordinal:
+                    return empty(*layout)
+                with torch.cuda.device(ordinal):
+                    return empty(*layout)
             except torch.OutOfMemoryError as error:
                 raise _OutOfMemory(f"a result of shape {shape} does not fit on {device}: {error}") from None
 
-        return allocate if size < host_memory.SMALLEST else allocate_or_explain
+        return allocate
 
     def stream_getter(self, device: str) -> Callable[[], int]:
         # What torch.compile's own kernels call; torch.cuda.current_stream() takes microseconds.

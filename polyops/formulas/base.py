@@ -52,6 +52,8 @@ class Formula:
     picks: ClassVar[bool] = False
     # The output at and after the column that `begin` names as `limit`, where nothing is read.
     beyond_limit: ClassVar[float] = 0.0
+    # `begin` names as `idle` a row whose output is its input, in place: a schedule may leave it alone.
+    may_idle: ClassVar[bool] = False
     # Uses `drawn`, which is cheapest on runs of consecutive elements, even where they cannot be loaded as one.
     wants_runs: ClassVar[bool] = False
 

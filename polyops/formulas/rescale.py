@@ -8,8 +8,9 @@ from polyops.lanes import Value, Values, where
 
 @dataclass(frozen=True)
 class Rescale(Formula):
+    may_idle = True
+
     def begin(self, row: Values) -> dict[str, Value]:
-        # The result lies over the input, so a schedule may leave an idle row unread and unwritten.
         return {"idle": row.dy == 1}
 
     def output(self, at: Values) -> Value:

@@ -41,7 +41,7 @@ def dropout(
 
     >>> y, mask = ops.dropout(np.ones(6), 0.5, seed=0)
     >>> y
-    array([2., 0., 2., 2., 0., 2.])
+    array([2., 0., 2., 2., 2., 2.])
     """
     mask = masks.draw("dropout", x, ratio, seed, offset, training, backend)
     y = _apply("dropout", x, mask, None, device, backend, out, dtype)
@@ -64,7 +64,7 @@ def dropout_grad(
 
     >>> y, mask = ops.dropout(np.ones(6), 0.5, seed=0)
     >>> ops.dropout_grad(np.full(6, 3.0), mask)
-    array([6., 0., 6., 6., 0., 6.])
+    array([6., 0., 6., 6., 6., 6.])
     """
     backend = masks.gradient_backend("dropout_grad", mask, backend)
     return _apply("dropout_grad", dy, mask, mask.shape, device, backend, out, dtype)

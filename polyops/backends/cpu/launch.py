@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from polyops import threads
+from polyops.arrays import host_memory
 from polyops.arrays.library import Library
 from polyops.backends.cpu import loader, pool
 from polyops.backends.cpu.schedules import SCRATCH_BYTES, Pass, Plan, plan_for
 from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
+from polyops.dtypes import UINT8
 from polyops.problem import Problem
 from polyops.registry import Launch
 
@@ -48,7 +50,8 @@ def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], 
         if as_scratch and plan.workspace_bytes <= SCRATCH_BYTES:
             workspace = pool.scratch.pointer.value or 0
         else:
-            _owner, workspace = pool.aligned_memory(plan.workspace_bytes)
+            memory = host_memory.empty((plan.workspace_bytes,), UINT8)
+            workspace = memory.ctypes.data
         arguments = pack(*map(address, arrays), *scalars) + (
             b"" if as_scratch else struct.pack("q", workspace)
         )

@@ -9,26 +9,37 @@ import os
 import queue
 import struct
 import threading
+import weakref
 from collections.abc import Callable
-
-import numpy as np
 
 from polyops.backends.cpu import board, loader
 from polyops.backends.cpu.schedules import SCRATCH_BYTES
+from polyops.shapes import ceil_div
 
 _MOST_THREADS = 1024
 
 
-def aligned_memory(size: int) -> tuple[np.ndarray, int]:
-    """Memory that starts on a cache line: its owner, and its address."""
-    owner = np.empty(size + 64, np.uint8)
-    return owner, -(-owner.ctypes.data // 64) * 64
+_calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
+    ("PyMem_RawCalloc", ctypes.pythonapi)
+)
+_spare_scratch: queue.SimpleQueue[int] = queue.SimpleQueue()  # of threads that have ended
+
+
+def _lasting_memory(size: int) -> int:
+    """Zeros that start on a cache line. Never freed: a daemon thread may use them while the interpreter exits."""
+    if not (address := _calloc(size + 64, 1)):
+        raise MemoryError
+    return ceil_div(address, 64) * 64
 
 
 class _Scratch(threading.local):
     def __init__(self) -> None:
-        self.owner, address = aligned_memory(SCRATCH_BYTES)
+        try:
+            address = _spare_scratch.get_nowait()
+        except queue.Empty:
+            address = _lasting_memory(SCRATCH_BYTES)
         self.pointer = ctypes.c_void_p(address)
+        weakref.finalize(self.pointer, _spare_scratch.put, address).atexit = False
 
 
 scratch = _Scratch()
@@ -36,9 +47,7 @@ scratch = _Scratch()
 
 class _Pool:
     def __init__(self) -> None:
-        self.owner, address = aligned_memory(8 * (board.CLAIMS + _MOST_THREADS * board.LINE))
-        self.owner[:] = 0
-        self.board = ctypes.c_void_p(address)
+        self.board = ctypes.c_void_p(_lasting_memory(8 * (board.CLAIMS + _MOST_THREADS * board.LINE)))
         self.in_use = threading.Lock()
         self.doorbells: list[queue.SimpleQueue[None]] = []  # worker i + 1 sleeps on the i-th
         self.asleep: set[int] = set()

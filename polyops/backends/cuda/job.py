@@ -100,6 +100,8 @@ class CudaJob(Job):
         else:
             coordinates = self.coordinates(number, "row", rank)
         row = self.open_row(coordinates, exists=exists)
+        if self.formula.may_idle:
+            row["exists"] = exists & ~row.idle
         member = self.rank * self.setting("warps") + self.warp
         in_warp = self.level * self.run
         row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + in_warp)

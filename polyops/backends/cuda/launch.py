@@ -79,14 +79,13 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
     def runner(misaligned: frozenset[str]) -> Callable[[bytes, int], None]:
         return _runner(_plan_that_fits(work, ordinal, misaligned), library, device, ordinal)
 
-    none: frozenset[str] = frozenset()
+    aligned = runner(frozenset())
 
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        addresses, misaligned = [*map(address, arrays)], none
+        addresses, run = [*map(address, arrays)], aligned
         if math.gcd(ACCESS_BYTES, *addresses) != ACCESS_BYTES:
-            misaligned = frozenset(
-                n for n, at in zip(work.arguments, addresses, strict=False) if at % ACCESS_BYTES
-            )
-        runner(misaligned)(pack(*addresses, *scalars), current_stream())
+            pairs = zip(work.arguments, addresses, strict=False)
+            run = runner(frozenset(name for name, at in pairs if at % ACCESS_BYTES))
+        run(pack(*addresses, *scalars), current_stream())
 
     return launch

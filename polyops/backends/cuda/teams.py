@@ -92,7 +92,7 @@ def _streamed(work: Work, lanes: int, team: Team, warp_columns: int, teams: int)
     warps = min(_power_of_two(ceil_div(work.length, warp_columns * fewest)), _BLOCK_WARPS)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not work.formula.reduces:
-        each = 1
+        each = _MOST_CHUNKS if work.formula.may_idle else 1  # even idle blocks take time to start
     elif chunks <= _MOST_CHUNKS * (1 + work.formula.weighs) and (
         work.batch_invariant or 16 * teams >= _TEAMS_WANTED
     ):

@@ -1,0 +1,159 @@
+"""No read past an array, no temporary as large as the input, no growth, and no reuse of memory in use."""
+
+import ctypes
+import gc
+import mmap
+import tracemalloc
+import weakref
+
+import child
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import polyops
+from polyops import dispatch, ops, registry
+from polyops.arrays import host_memory
+from polyops.testing.cases import make_case, takes_axis
+from polyops.testing.parity import check_results
+
+
+def against_unreadable_page(array, at_end):
+    """A copy that ends, or starts, at a page which the process may not touch."""
+    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
+    for offset in (0, size + mmap.PAGESIZE):
+        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + offset), mmap.PAGESIZE, 0)
+    start = mmap.PAGESIZE + (size - array.nbytes) * at_end
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize("op", registry.OPS)
+def test_no_vector_crosses_the_end_of_an_array(op, request):
+    rng, everything = np.random.default_rng(0), request.config.getoption("--slow")
+    shapes = [((37, 5), -1), ((3, 7, 197), -1), ((3, 7, 9001), -1), ((3, 21, 40), 1)]
+    shapes += [((1, 1), -1), ((9, 3), 0), ((99, 3), 0), ((9000, 17), 0), ((2, 5, 67), (0, 2))] * everything
+    for dtype in ["float32"] + ["float16", "float64"] * everything:
+        for shape, axis in shapes:
+            for at_end in (True, False) if takes_axis(op, shape, axis) else ():
+                case = make_case(op, shape, axis, np.dtype(dtype), rng, options=True)
+                arrays, keywords = case.arguments(
+                    lambda array, end=at_end: against_unreadable_page(array, end)
+                )
+                results = getattr(ops, op)(*arrays, **keywords)
+                result = (
+                    results[int(op == "cross_entropy_and_grad")] if isinstance(results, tuple) else results
+                )
+                out = against_unreadable_page(np.zeros_like(result), at_end)
+                check_results(case, getattr(ops, op)(*arrays, **keywords, out=out))
+
+
+def peak_extra_bytes(call, backend):
+    """The most memory that a call holds at once, beyond its results."""
+    call()
+    polyops.release_memory()
+    if backend.device == "cuda":
+        import cupy
+
+        with cupy.cuda.using_allocator((pool := cupy.cuda.MemoryPool()).malloc):
+            results, peak = call(), pool.total_bytes()
+    else:
+        tracemalloc.start()
+        results, peak = call(), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return peak - sum(getattr(r, "nbytes", 0) for r in (results if isinstance(results, tuple) else [results]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [((1 << 24,), 0), ((4096, 4096), 1), ((4096, 4096), 0), ((1 << 23, 2), 0), ((256, 256, 256), (0, 2))],
+)
+def test_no_large_temporary(numba_backend, shape, axis):
+    x = numba_backend.place(np.ones(shape, np.float32))
+    for op in (ops.softmax, ops.sum):
+        assert peak_extra_bytes(lambda op=op: op(x, axis), numba_backend) < x.nbytes / 25
+
+
+def test_masks_and_shifted_logits_are_read_in_place(numba_backend):
+    logits = numba_backend.place(np.zeros((4, 65, 50257), np.float32))[:, :-1]
+    labels, where = (numba_backend.place(a) for a in (np.zeros((4, 64), int), np.ones((4, 1, 50257), bool)))
+    for call in (
+        lambda: ops.token_logprobs(logits, labels, return_entropy=True),
+        lambda: ops.softmax_dropout(logits, 0.1, where=where),
+    ):
+        assert peak_extra_bytes(call, numba_backend) < logits.nbytes / 100
+    assert (
+        peak_extra_bytes(lambda: ops.cross_entropy_and_grad(logits, labels, out=logits)[0], numba_backend)
+        < 1 << 20
+    )
+
+
+@pytest.mark.parametrize("keep", [lambda y: y[1:], lambda y: y.reshape(-1)[::2].view(np.int32), memoryview])
+def test_memory_that_a_view_can_see_is_not_reused(keep):
+    x = np.zeros((512, 512), np.float32)
+    view = keep(ops.softmax(x))
+    before = np.array(view)
+    for _ in range(3):
+        ops.log_softmax(x)
+    assert_array_equal(np.asarray(view), before)
+
+
+def test_memory_of_dead_results_is_reused_bounded_and_releasable(monkeypatch):
+    monkeypatch.setattr(host_memory, "MOST_IDLE_BYTES", 8 << 20)
+    polyops.release_memory()
+    x = np.zeros((1024, 512), np.float32)
+    addresses = {ops.softmax(x).ctypes.data for _ in range(3)}
+    assert len(addresses) == 1
+    results = [ops.softmax(x) for _ in range(10)]
+    del results
+    assert 0 < sum(block.nbytes for block in host_memory._idle) <= 8 << 20
+    polyops.release_memory()
+    assert not host_memory._idle
+
+
+def test_a_plan_keeps_no_array_alive(any_backend):
+    dispatch._plans.clear()
+    x = any_backend.place(np.zeros((3, 77), np.float32))
+    alive = [weakref.ref(x), weakref.ref(ops.softmax(x, **any_backend.keywords))]
+    del x
+    gc.collect()
+    assert [reference() for reference in alive] == [None, None]
+
+
+def test_a_result_too_large_is_a_memory_error_and_no_more(numba_backend):
+    one = numba_backend.place(np.ones(1, np.float32))
+    with pytest.raises(MemoryError):
+        ops.softmax(numba_backend.module.broadcast_to(one, (1 << 24, 1 << 24)))
+    assert ops.softmax(one) == 1
+
+
+@pytest.mark.gpu
+def test_a_tensor_too_large_is_also_pytorchs_error():
+    import torch
+
+    with pytest.raises(MemoryError) as raised:
+        ops.softmax(torch.ones(1, device="cuda").expand(1 << 20, 1 << 20))
+    assert isinstance(raised.value, torch.OutOfMemoryError)
+
+
+@pytest.mark.slow
+def test_no_growth_over_a_hundred_thousand_calls(any_backend):
+    host, device = child.run(f"""
+        import gc, resource
+        from polyops.testing.parity import placer
+        buffer, rng = placer({any_backend.device!r})(np.zeros(1 << 20, np.float32)), np.random.default_rng(0)
+
+        def used(calls):
+            for rows, length in rng.integers(1, 300, (calls, 2)).tolist():
+                ops.softmax(buffer[: rows * length].reshape(rows, length), **{any_backend.keywords})
+            gc.collect()
+            pool = None if isinstance(buffer, np.ndarray) else __import__("cupy").get_default_memory_pool()
+            return np.array([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, pool.total_bytes() if pool else 0])
+
+        early = used(20_000)
+        print(*used(100_000) - early)
+    """).split()
+    assert int(host) < 8 << 20
+    assert int(device) < 2 << 20
