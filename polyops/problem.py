@@ -40,6 +40,21 @@ class Operand:
     keyword: bool = False  # an option of the op, and not one of its positional arrays
 
 
+class Stage(enum.Enum):
+    """What is done to one part of a larger array."""
+
+    ALL = "the op itself, on a part that holds whole rows"
+    MEASURE = "elements to statistics"
+    MERGE = "several parts' statistics to the rows' results and statistics"
+    EMIT = "elements and the rows' statistics to the output"
+
+
+class Part(NamedTuple):
+    stage: Stage
+    whole: "Problem"
+    origin: Shape  # where the part's first element lies in the whole
+
+
 @dataclass(frozen=True)
 class Problem:
     op: str
@@ -49,9 +64,15 @@ class Problem:
     compute: np.dtype
     inputs: tuple[Operand, ...]
     results: tuple[Operand, ...]
-    options: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     # Values that change at every call, such as a seed. They reach the launch and not the plan's key.
-    scalars: Mapping[str, np.dtype] = field(default_factory=dict)
+    scalars: Mapping[str, np.dtype] = field(default_factory=dict, hash=False)
+    part: Part | None = None
+
+    @property
+    def whole(self) -> "Problem":
+        """The problem that decides the formula and its constants."""
+        return self if self.part is None else self.part.whole
 
     @property
     def length(self) -> int:

@@ -1,12 +1,16 @@
 """How many threads a CPU kernel may use."""
 
+import contextlib
 import operator
 import os
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 from polyops.errors import ArgumentError
 
 _chosen: int | None = None
+_alone = ContextVar("polyops_single_threaded", default=False)
 
 
 def _from_environment() -> int:
@@ -36,6 +40,16 @@ def set_num_threads(count: int | None) -> None:
     _chosen = None if count is None else operator.index(count)
 
 
+@contextlib.contextmanager
+def single_threaded() -> Iterator[None]:
+    """Keeps this thread's kernels on this thread, for a caller whose own scheduler fills the cores."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
+
+
 def get_num_threads() -> int:
     """The most threads that a CPU kernel called from this thread will use.
 
@@ -45,7 +59,7 @@ def get_num_threads() -> int:
     >>> polyops.get_num_threads() >= 1
     True
     """
-    count = _chosen or _default
+    count = 1 if _alone.get() else _chosen or _default
     numba_threads = sys.modules.get("numba.np.ufunc.parallel")
     # Asking numba would start its own pool, so ask only if something already has.
     if numba_threads is not None and getattr(numba_threads, "_is_initialized", False):

@@ -8,7 +8,7 @@ from polyops import shapes
 from polyops.backends.work import Walk, Work
 from polyops.dtypes import INT64
 from polyops.formulas.base import Formula
-from polyops.formulas.stages import Emit, Measure, Merge, statistics
+from polyops.formulas.stages import Emit, Measure, Merge, operand_name, statistics
 from polyops.problem import Role
 from polyops.shapes import Shape
 
@@ -31,20 +31,19 @@ def split(work: Work, part: int) -> Stages:
     at = len(work.rows) - work.across
     used = 0
 
-    def allot(prefix: str, rows: Shape, column_rank: int) -> list[Walk]:
+    def allot(kind: str, rows: Shape, column_rank: int) -> list[Walk]:
         nonlocal used
         walks = []
-        for name, dtype in statistics(formula).items():
+        for statistic, dtype in statistics(formula).items():
+            name = operand_name(formula, kind, statistic)
             strides = shapes.contiguous_strides(rows, dtype.itemsize)
             columns = (0,) * column_rank
-            walks.append(
-                Walk(prefix + name, dtype, dtype, Role.ROW, True, "@workspace", used, strides, columns)
-            )
+            walks.append(Walk(name, dtype, dtype, Role.ROW, True, "@workspace", used, strides, columns))
             used += -(-math.prod(rows) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
         return walks
 
-    partials = allot("part_", parted.rows, len(work.columns))
-    merged = allot("whole_", work.rows, 1) if work.emits else []
+    partials = allot("part", parted.rows, len(work.columns))
+    merged = allot("whole", work.rows, 1) if work.emits else []
     inputs = [walk for walk in parted.walks if not walk.written]
     measure = replace(parted, formula=cast(Formula, Measure(formula)), walks=(*inputs, *partials))
 

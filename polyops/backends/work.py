@@ -9,7 +9,7 @@ import numpy as np
 
 from polyops import shapes
 from polyops.dtypes import BOOL, FLOAT64, INT64, widened
-from polyops.formulas import formula_for
+from polyops.formulas import formula_for, indices_for
 from polyops.formulas.base import Formula
 from polyops.problem import Problem, Role
 from polyops.shapes import Shape
@@ -107,15 +107,14 @@ def _walks(problem: Problem, formula: Formula) -> list[tuple[Walk, Shape]]:
         written = position >= len(problem.inputs)
         walk = Walk(operand.name, dtype, read_as, operand.role, written, base="@" + operand.name)
         walks.append((walk, problem.strides_of(operand)))
-    for name, (strides, start) in formula.indices(problem).items():
-        base, first = (start, None) if isinstance(start, str) else (None, start)
-        walks.append((Walk(name, None, INT64, Role.ELEMENT, False, base, first), strides))
+    for name, (strides, start, scalar) in indices_for(problem, formula).items():
+        walks.append((Walk(name, None, INT64, Role.ELEMENT, False, scalar, start), strides))
     return walks
 
 
 def _constants(problem: Problem, formula: Formula) -> dict[str, tuple[np.dtype, Any]]:
     real = problem.compute if problem.compute.kind == "f" else FLOAT64
-    constants = formula.constants(problem) | {
+    constants = formula.constants(problem.whole) | {
         f"{operand.name}.step": operand.info.strides[0]
         for operand in problem.inputs
         if operand.role is Role.TABLE

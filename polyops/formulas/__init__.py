@@ -1,9 +1,11 @@
 """Each op's mathematics, written once for the CPU and CUDA."""
 
-from polyops.formulas import dropout, losses, reductions, softmax, weighted
-from polyops.formulas.base import Formula
+from typing import cast
+
+from polyops.formulas import dropout, losses, reductions, softmax, stages, weighted
+from polyops.formulas.base import Formula, Index
 from polyops.formulas.rescale import Rescale
-from polyops.problem import Problem
+from polyops.problem import Problem, Stage
 
 # Keyed by op, or by op and algorithm where that changes the formula.
 _FORMULAS: dict[str | tuple[str, str], type[Formula]] = {
@@ -30,12 +32,32 @@ _FORMULAS: dict[str | tuple[str, str], type[Formula]] = {
     "label_weight_sum": losses.LabelWeightSum,
     "loss_total": losses.LossTotal,
 }
+_STAGES = {Stage.MEASURE: stages.Measure, Stage.MERGE: stages.Merge, Stage.EMIT: stages.Emit}
 
 
 def formula_for(problem: Problem) -> Formula:
+    if problem.part is not None:
+        stage, whole = problem.part.stage, formula_for(problem.whole)
+        return whole if stage is Stage.ALL else cast(Formula, _STAGES[stage](whole))
     if problem.compute.kind != "f" and (problem.op == "mean" or problem.options.get("average")):
         return reductions.IntegerMean.of(problem)
     if problem.has("b") or problem.has("sign"):
         return weighted.FORMULAS[problem.op].of(problem)
     formula = _FORMULAS.get((problem.op, problem.options.get("algorithm", ""))) or _FORMULAS[problem.op]
     return formula.of(problem)
+
+
+def indices_for(problem: Problem, formula: Formula) -> dict[str, Index]:
+    """The formula's indices. In a part of a larger array they count as they do in that array."""
+    indices = formula.indices(problem.whole)
+    if problem.part is None:
+        return indices
+    stage, _, origin = problem.part
+    return {
+        name: index._replace(
+            start=index.start + sum(a * b for a, b in zip(origin, index.strides, strict=True))
+        )
+        for name, index in indices.items()
+        # A merge's columns are parts, so it has only the indices of rows.
+        if stage is not Stage.MERGE or not any(index.strides[axis] for axis in problem.axes)
+    }

@@ -17,13 +17,13 @@ class Index(NamedTuple):
     """An operand with no memory: its value is `start` plus each coordinate times its stride."""
 
     strides: Shape
-    start: int | str = 0  # a number, or the name of one of the call's scalars
+    start: int = 0
+    scalar: str | None = None  # one of the call's scalars, which is added too
 
 
 def column_index(problem: Problem) -> Index:
     """An element's position along the one reduced axis."""
-    strides = tuple(int(axis in problem.axes) for axis in range(len(problem.shape)))
-    return Index(strides, problem.options.get("first_column", 0))
+    return Index(tuple(int(axis in problem.axes) for axis in range(len(problem.shape))))
 
 
 @dataclass(frozen=True)

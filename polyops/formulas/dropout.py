@@ -20,9 +20,8 @@ class Dropping(Formula):
         return {**super().constants(problem), "threshold": int(ratio * 2**32), "boost": 1 / (1 - ratio)}
 
     def indices(self, problem: Problem) -> dict[str, Index]:
-        # A chunk of a larger array counts its positions in that array.
-        whole = problem.options.get("whole_shape", problem.shape)
-        return {**super().indices(problem), "position": Index(shapes.contiguous_strides(whole, 1), "offset")}
+        position = Index(shapes.contiguous_strides(problem.shape, 1), scalar="offset")
+        return {**super().indices(problem), "position": position}
 
     def drawn(self, at: Values) -> Value:
         return philox.keeps(at.position, at.seed, at.threshold)

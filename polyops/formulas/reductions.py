@@ -24,7 +24,7 @@ class Averaging(Formula):
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         averages = problem.op.startswith("mean") or problem.options.get("average", False)
-        return {"count": float(problem.options.get("length", problem.length) if averages else 1)}
+        return {"count": float(problem.length if averages else 1)}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Any formula in three stages, for a row that is cut into parts.
 
 `Measure` reduces each part to its statistics, `Merge` joins those, and `Emit` writes each part's output.
-The parts may be blocks of one GPU, chunks of a Dask array or shards on several ranks.
+The parts may be blocks of one GPU, chunks of a Dask array or shards on several ranks. A stage is a formula
+too, and can be cut again: a chunk into blocks, say.
 """
 
 from dataclasses import dataclass
@@ -20,6 +21,14 @@ def statistics(formula: Formula) -> dict[str, np.dtype]:
     return {"peak": formula.dtype} | sums if formula.peaked else sums
 
 
+def operand_name(formula: Formula, kind: str, statistic: str) -> str:
+    """For a statistic of a "part" or of the "whole" row. A stage of a stage has names of its own."""
+    depth = 0
+    while isinstance(formula, Stage):
+        formula, depth = formula.whole, depth + 1
+    return f"{kind}{depth}_{statistic}"
+
+
 def _sum_names(formula: Formula) -> list[str]:
     # Only one part holds the picked element, so it merges as a sum does.
     return [f"sum{i}" for i in range(formula.sum_count)] + ["picked"] * formula.picks
@@ -30,14 +39,16 @@ def wide(dtype: np.dtype) -> np.dtype:
     return FLOAT64 if dtype.kind == "f" else dtype
 
 
-def _named(formula: Formula, prefix: str, peak: Value, sums: Sums) -> dict[str, Value]:
+def _named(formula: Formula, kind: str, peak: Value, sums: Sums) -> dict[str, Value]:
     names = ("peak", *_sum_names(formula))
-    return {prefix + name: value for name, value in zip(names, (peak, *sums), strict=True)}
+    return {
+        operand_name(formula, kind, name): value for name, value in zip(names, (peak, *sums), strict=True)
+    }
 
 
-def _read(formula: Formula, prefix: str, values: Values) -> tuple[Value, Sums]:
-    peak = values.get(prefix + "peak", constant(0, formula.dtype))
-    return peak, tuple(values[prefix + name] for name in _sum_names(formula))
+def _read(formula: Formula, kind: str, values: Values) -> tuple[Value, Sums]:
+    peak = values.get(operand_name(formula, kind, "peak"), constant(0, formula.dtype))
+    return peak, tuple(values[operand_name(formula, kind, name)] for name in _sum_names(formula))
 
 
 def _finish(formula: Formula, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
@@ -58,15 +69,15 @@ class Stage:
 
 @dataclass(frozen=True)
 class Measure(Stage):
-    """Elements in; one `part_*` result per statistic out."""
+    """Elements in; the part's statistics out."""
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
-        return _named(self.whole, "part_", peak, (*sums, row.picked) if self.picks else sums)
+        return _named(self.whole, "part", peak, (*sums, row.picked) if self.picks else sums)
 
 
 @dataclass(frozen=True)
 class Merge(Stage):
-    """The `part_*` statistics as elements in; the row's results and `whole_*` statistics out."""
+    """The parts' statistics as elements in; the row's results and statistics out."""
 
     picks = False
     weighs = False
@@ -87,10 +98,10 @@ class Merge(Stage):
         return {("element_limit" if name == "limit" else name): value for name, value in begun.items()}
 
     def key(self, at: Values) -> Value:
-        return at.part_peak
+        return at[operand_name(self.whole, "part", "peak")]
 
     def terms(self, at: Values, peak: Value) -> Sums:
-        own_peak, sums = _read(self.whole, "part_", at)
+        own_peak, sums = _read(self.whole, "part", at)
         sums = tuple(value.astype(self.sum_dtype) for value in sums)
         return self.rebase(at, sums, own_peak, peak) if self.peaked else sums
 
@@ -101,12 +112,12 @@ class Merge(Stage):
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
         sums = tuple(value.astype(self.whole.sum_dtype) for value in sums)
         results = _finish(self.whole, Values(row, limit=row.get("element_limit")), peak, sums)
-        return results | _named(self.whole, "whole_", peak, sums)
+        return results | _named(self.whole, "whole", peak, sums)
 
 
 @dataclass(frozen=True)
 class Emit(Stage):
-    """Elements and the row's `whole_*` statistics in; the output out."""
+    """Elements and the row's statistics in; the output out."""
 
     peaked = False
     picks = False
@@ -114,5 +125,5 @@ class Emit(Stage):
     sum_count = 0
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
-        peak, sums = _read(self.whole, "whole_", row)
+        peak, sums = _read(self.whole, "whole", row)
         return {"peak": peak, **_finish(self.whole, row, peak, sums)}
