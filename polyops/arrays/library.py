@@ -20,6 +20,7 @@ class Library:
     # All about an array that a plan depends on. These two run at every call, so they are plain callables.
     signature: Callable[[Any], Hashable]
     address: Callable[[Any], int]
+    is_lazy = False  # reading an array's values would compute it
 
     def info(self, array: Any) -> ArrayInfo:
         raise NotImplementedError

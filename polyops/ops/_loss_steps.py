@@ -31,7 +31,7 @@ def check_host_labels(op: str, name: str, logits: Array, labels: Array, axis: An
     """Raises for a label out of range, if that takes no wait for a GPU. Inference finds the other faults."""
     library = library_of(labels)
     with naming(op):
-        if labels is None or library.device(labels) != "cpu":
+        if labels is None or library.is_lazy or library.device(labels) != "cpu":
             return
         direct = library.direct(labels)
         values, classes = library_of(direct).to_host(direct), class_count(logits, axis)
