@@ -16,6 +16,7 @@ _MODULES = {
     ("jax", "Array"): "jax_arrays",
     ("jaxlib", "ArrayImpl"): "jax_arrays",
     ("jax", "Tracer"): "jax_arrays",
+    ("dask", "Array"): "dask_arrays",
 }
 
 

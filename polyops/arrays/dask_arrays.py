@@ -1,0 +1,84 @@
+"""Dask arrays. A call on one is validated at once, and gives lazy results."""
+
+import math
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.utils import meta_from_array
+
+from polyops import dtypes, planning, registry
+from polyops.arrays import library_of, named
+from polyops.arrays.library import Library
+from polyops.chunked import graph
+from polyops.errors import ArgumentError, ArgumentTypeError
+from polyops.problem import ArrayInfo
+from polyops.request import Plan, Request
+from polyops.selection import device_name
+from polyops.staging import Staged
+
+
+def _chunk_library(array: Any) -> Library:
+    chunk = meta_from_array(array)
+    library = library_of(chunk)
+    if library.name not in ("NumPy", "CuPy") or not library.is_direct(meta_from_array(chunk, dtype=bool)):
+        raise ArgumentTypeError(
+            f"a Dask array must have NumPy or CuPy chunks, not {type(chunk).__name__} chunks"
+        )
+    return library
+
+
+def _operand(array: Any) -> Any:
+    library = library_of(array)
+    if library is LIBRARY:
+        _chunk_library(array)
+    elif library.name not in ("NumPy", "CuPy"):
+        raise ArgumentTypeError(
+            f"a {library.name} array cannot be combined with a Dask array: convert it to NumPy or CuPy"
+        )
+    return library.direct(array)
+
+
+def _refuse_unsupported(request: Request, out: Any) -> None:
+    if out is not None:
+        raise ArgumentError(
+            "out= is not supported with Dask arrays: use the lazy result, or dask.array.store"
+        )
+    if request.backend not in (None, "numba"):
+        raise ArgumentError(f"backend={request.backend!r} is not supported with Dask arrays, only 'numba'")
+    device = device_name(request.device)
+    if device is not None and registry.find_device(device).name not in ("cpu", "cuda"):
+        raise ArgumentError(f"device={device!r} is not supported with Dask arrays, only 'cpu' and 'cuda'")
+
+
+class DaskArrays(Library):
+    name = "Dask"
+    signature = type
+    is_lazy = True
+
+    def info(self, array: Any) -> ArrayInfo:
+        if any(map(math.isnan, array.shape)):
+            raise ArgumentError(
+                f"a Dask array of shape {array.shape} has chunks of unknown size: call its compute_chunk_sizes()"
+            )
+        return ArrayInfo.contiguous(tuple(map(int, array.shape)), dtypes.from_any(array.dtype))
+
+    def device(self, array: Any) -> str:
+        return _chunk_library(array).device(meta_from_array(array))
+
+    def from_host(self, array: np.ndarray, device: str) -> Any:
+        return da.from_array(array if device == "cpu" else named("cupy_arrays").from_host(array, device))
+
+    def take_over(self, request: Request, arrays: tuple[Any, ...], out: Any) -> Plan:
+        _refuse_unsupported(request, out)
+
+        def build(arrays: tuple[Any, ...], out: Any, scalars: tuple[Any, ...]) -> Any:
+            arrays = tuple(None if array is None else _operand(array) for array in arrays)
+            staged = Staged(planning.infer(request, arrays), scalars, request.device, request.backend)
+            results = graph.lazy_results(staged, arrays)
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return build
+
+
+LIBRARY = DaskArrays()

@@ -1,0 +1,154 @@
+"""Builds the Dask graph of a call. Only statistics cross between chunks."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.array.utils import meta_from_array
+
+from polyops import dtypes
+from polyops.chunked import tasks
+from polyops.chunked.recompute import recomputed
+from polyops.dispatch import Array
+from polyops.problem import Operand, Problem, Role
+from polyops.shapes import Shape
+from polyops.staging import Named, Staged
+
+Chunks = tuple[Shape, ...]
+
+HELD_BYTES = "256 MiB"  # the default of Dask's setting "polyops.held-bytes"
+_FAN_IN = 16  # parts in one merge
+
+
+def _chunked(array: Array, chunks: Any) -> Array:
+    if not array.size and array.ndim:  # Dask leaves the chunks of an empty array as they are
+        return da.empty_like(meta_from_array(array), shape=array.shape, chunks=chunks)
+    return array.rechunk(chunks) if isinstance(array, da.Array) else da.from_array(array, chunks)
+
+
+def _leading(array: Array) -> Array:
+    """The first argument, without empty chunks. The other operands and the results follow its chunks."""
+    if not isinstance(array, da.Array):
+        return _chunked(array, "auto" if array.size else -1)
+    return _chunked(array, tuple(tuple(filter(None, sizes)) or (0,) for sizes in array.chunks))
+
+
+def _aligned(whole: Problem, operand: Operand, array: Array, chunks: Chunks) -> Any:
+    """An operand with the whole's rank, and its chunks along every axis where it is not broadcast."""
+    if operand.role is Role.TABLE:
+        return _chunked(array, -1).to_delayed(optimize_graph=False)[0]
+    rank = len(whole.shape)
+    if operand.role is Role.ROW and 0 < array.ndim < rank:
+        own_axes: Sequence[int] = [axis for axis in range(rank) if axis not in whole.axes]
+    else:
+        own_axes = range(rank - len(operand.info.shape), rank)[: array.ndim]
+    if array.ndim < rank:
+        array = array[tuple(slice(None) if axis in own_axes else None for axis in range(rank))]
+    own = zip(array.shape, whole.shape, chunks, strict=True)
+    return _chunked(array, tuple(sizes if size == full else (1,) for size, full, sizes in own))
+
+
+@dataclass(frozen=True)
+class _Builder:
+    staged: Staged
+    first: Array
+
+    def blocks(
+        self, function: Callable[..., Any], arrays: Sequence[Any], chunks: Chunks, dtype: np.dtype
+    ) -> Array:
+        meta = meta_from_array(self.first, dtype=dtypes.to_numpy(dtype))
+        return da.map_blocks(function, *arrays, chunks=chunks, meta=meta, dtype=meta.dtype)
+
+    def stage(
+        self, task: Callable[..., Any], operands: Named, chunks: Chunks, dtype: np.dtype, *statistics: Array
+    ) -> Array:
+        starts = tuple((0, *itertools.accumulate(map(int, sizes))) for sizes in self.first.chunks)
+        function = functools.partial(task, tasks.Layer(self.staged, tuple(operands), starts))
+        return self.blocks(function, (*statistics, *operands.values()), chunks, dtype)
+
+    def row_chunks(self, grid: Shape, values: int = 1) -> Chunks:
+        """For `values` numbers per row in each block of a grid."""
+        axes = self.staged.whole.axes
+        return tuple(
+            (values if axis == axes[0] else 1,) * grid[axis] if axis in axes else sizes
+            for axis, sizes in enumerate(self.first.chunks)
+        )
+
+    def result(self, tuples: Array, position: int, operand: Operand) -> Array:
+        """One result, from blocks that each hold a tuple of them."""
+        whole, per_row = self.staged.whole, operand.role is Role.ROW
+        chunks = self.row_chunks(tuples.numblocks) if per_row else self.first.chunks
+        array = self.blocks(operator.getitem, (tuples, position), chunks, operand.info.dtype)
+        return array if array.ndim == len(operand.info.shape) else array.squeeze(whole.axes)
+
+    def in_one_pass(self, operands: Named) -> list[Array]:
+        results = self.staged.whole.results
+        tuples = self.stage(tasks.run_chunk, operands, self.first.chunks, results[-1].info.dtype)
+        return [self.result(tuples, position, result) for position, result in enumerate(results)]
+
+    def in_stages(self, operands: Named) -> list[Array]:
+        whole = self.staged.whole
+        count, (dtype,) = len(self.staged.statistics), set(self.staged.statistics.values())
+        elements = {operand.name for operand in whole.inputs if operand.role is Role.ELEMENT}
+        others = {name: array for name, array in operands.items() if name not in elements}
+
+        merged = self.stage(
+            tasks.measure_chunk, operands, self.row_chunks(self.first.numblocks, count), dtype
+        )
+        while _parts(merged, whole.axes) > 1:
+            joined = _joined(merged, whole.axes)
+            chunks = self.row_chunks(joined.numblocks, count)
+            tuples = self.stage(tasks.merge_chunks, others, chunks, dtype, joined)
+            merged = self.blocks(tasks.merged_statistics, (tuples,), chunks, dtype)
+
+        rows = [result for result in whole.results if result.role is Role.ROW]
+        results = [self.result(tuples, position, result) for position, result in enumerate(rows)]
+        output = whole.results[whole.out_position]
+        if output.role is Role.ELEMENT:
+            again = self.for_second_pass(operands, elements, merged)
+            emitted = self.stage(tasks.emit_chunk, again, self.first.chunks, output.info.dtype, merged)
+            results.insert(whole.out_position, emitted)
+        return results
+
+    def for_second_pass(self, operands: Named, elements: set[str], merged: Array) -> Named:
+        """Dask would hold all the chunks of a row until its statistics are in. Too many are computed again."""
+        whole = self.staged.whole
+        full = {name: a for name, a in operands.items() if name in elements and a.shape == whole.shape}
+        rows = math.prod(size for axis, size in enumerate(self.first.chunksize) if axis not in whole.axes)
+        held = rows * whole.length * sum(array.itemsize for array in full.values())
+        if held <= dask.utils.parse_bytes(dask.config.get("polyops.held-bytes", HELD_BYTES)):
+            return operands
+        return {**operands, **dict(zip(full, recomputed(list(full.values()), merged), strict=True))}
+
+
+def _parts(array: Array, axes: Shape) -> int:
+    return math.prod(array.numblocks[axis] for axis in axes)
+
+
+def _joined(statistics: Array, axes: Shape) -> Array:
+    """With neighbours along the reduced axes in one block."""
+    chunks, room = {}, _FAN_IN
+    for axis in axes:
+        taken = min(room, statistics.numblocks[axis])
+        chunks[axis], room = taken * statistics.chunksize[axis], room // taken
+    return statistics.rechunk(chunks, method="tasks")
+
+
+def lazy_results(staged: Staged, arrays: Sequence[Array]) -> list[Array]:
+    whole, first = staged.whole, _leading(arrays[0])
+    # The first argument gives each task its shape and its library, even where the op does not read it.
+    operands = {next((operand.name for operand in whole.inputs if operand.source == 0), "unread"): first}
+    for operand in whole.inputs:
+        if operand.source:
+            operands[operand.name] = _aligned(whole, operand, arrays[operand.source], first.chunks)
+    builder = _Builder(staged, first)
+    if staged.formula.reduces and _parts(first, whole.axes) > 1:
+        return builder.in_stages(operands)
+    return builder.in_one_pass(operands)
