@@ -144,10 +144,8 @@ def show(row: dict[str, Any]) -> None:
         print(f"{label}ran out of memory", flush=True)
         return
     ratio = f"{row['times_polyops']:.2f}" if "times_polyops" in row else ""
-    print(
-        f"{label}{row['seconds']:>8.2f}{ratio:>11}{row['spilled_bytes'] / 1e9:>12.2f}{row['peak_bytes'] / 1e9:>9.2f}",
-        flush=True,
-    )
+    spilled, peak = row["spilled_bytes"] / 1e9, row["peak_bytes"] / 1e9
+    print(f"{label}{row['seconds']:>8.2f}{ratio:>11}{spilled:>12.2f}{peak:>9.2f}", flush=True)
 
 
 def time_jobs(chunks: int, options: argparse.Namespace) -> tuple[list[dict[str, Any]], dict[str, Any]]:
@@ -231,9 +229,7 @@ def main() -> None:
 
     chunk_bytes = 4 * math.prod(CHUNK)
     chunks = 4 * math.ceil(options.gigabytes * 1e9 / chunk_bytes / 4)
-    print(
-        f"{chunks * chunk_bytes / 1e9:.2f} GB of float32 in {chunks} chunks, 2 workers of {options.memory_limit}\n"
-    )
+    print(f"{chunks * chunk_bytes / 1e9:.2f} GB in {chunks} chunks, 2 workers of {options.memory_limit}\n")
     jobs, killed = time_jobs(chunks, options)
     report = {
         "machine": {"platform": platform.platform(), "cores": psutil.cpu_count()},

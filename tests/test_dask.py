@@ -157,7 +157,7 @@ def test_a_call_computes_nothing():
 @pytest.mark.parametrize("chunks", [4, 12])
 def test_a_lazy_label_out_of_range_raises_when_computed(chunks):
     loss = ops.cross_entropy(da.from_array(normal(2, 12), chunks), da.from_array(np.array([11, 12])))
-    with pytest.raises(polyops.ArgumentError, match="cross_entropy: labels holds 12, .* 12 classes"):
+    with pytest.raises(polyops.ArgumentError, match=r"cross_entropy: labels holds 12, .* 12 classes"):
         loss.compute()
 
 
@@ -230,7 +230,7 @@ def cluster_client():
             threads_per_worker=1,
             host="127.0.0.1",
             dashboard_address=None,
-            memory_limit="600 MiB",
+            memory_limit="1 GiB",
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -251,6 +251,11 @@ def test_any_source_can_be_read_again(source, client):
     assert_close(y.compute(), softmax_of(x.compute()))
 
 
+@pytest.mark.parametrize("source", [source for source in SOURCES if source != "shuffled"])
+def test_any_source_can_be_read_again_by_threads(source):
+    test_any_source_can_be_read_again(source, None)
+
+
 def test_a_loss_on_worker_processes(client):
     case = make_case("cross_entropy_and_grad", (6, 12), -1, FLOAT32, np.random.default_rng(0), options=True)
     check_chunked(case, ((4, 2), (4, 4, 4)))
@@ -260,7 +265,7 @@ def test_one_row_larger_than_the_workers_memory(client):
     def spilled(dask_worker):
         return sum(value for key, value in dask_worker.data.cumulative_metrics.items() if "disk-write" in key)
 
-    width, count = 1 << 22, 96  # 1.5 GiB
+    width, count = 1 << 22, 160  # 2.5 GiB
     heights = np.linspace(-3, 3, count, dtype=FLOAT32)
     x = da.map_blocks(
         lambda block_id=None: np.full(width, heights[block_id]), chunks=((width,) * count,), meta=heights

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import socket
 import traceback
+import warnings
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ def serve(rank, size, backend, device, rendezvous, connection):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     polyops.set_num_threads(1)
+    warnings.simplefilter("error", polyops.FallbackWarning)
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group(backend, rendezvous, timeout, world_size=size, rank=rank)
     for name, arguments in iter(connection.recv, None):
@@ -205,7 +207,7 @@ class Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
         if operator.namespace.lstrip("_").startswith("c10d"):
-            self.sent.append(arguments[1].nbytes)
+            self.sent.append(sum(tensor.nbytes for tensor in arguments[1]))
         return operator(*arguments, **keywords or {})
 
 

@@ -59,7 +59,7 @@ class DaskArrays(Library):
     def info(self, array: Any) -> ArrayInfo:
         if any(map(math.isnan, array.shape)):
             raise ArgumentError(
-                f"a Dask array of shape {array.shape} has chunks of unknown size: call its compute_chunk_sizes()"
+                f"the Dask array of shape {array.shape} has unknown chunk sizes: call compute_chunk_sizes()"
             )
         return ArrayInfo.contiguous(tuple(map(int, array.shape)), dtypes.from_any(array.dtype))
 

@@ -118,7 +118,7 @@ class _Builder:
         return results
 
     def for_second_pass(self, operands: Named, elements: set[str], merged: Array) -> Named:
-        """Dask would hold all the chunks of a row until its statistics are in. Too many are computed again."""
+        """Dask would hold a row's chunks until its statistics are in. Too many are computed again."""
         whole = self.staged.whole
         full = {name: a for name, a in operands.items() if name in elements and a.shape == whole.shape}
         rows = math.prod(size for axis, size in enumerate(self.first.chunksize) if axis not in whole.axes)

@@ -30,7 +30,7 @@ def _is_repeatable(name: str, layer: Any) -> bool:
 
 
 def recomputed(arrays: Sequence[Array], gate: Array) -> list[Array]:
-    """The arrays under new keys, with no task starting before the block of `gate` that broadcasts to its chunk.
+    """The arrays under new keys. A chunk's tasks wait for the block of `gate` that broadcasts to it.
 
     Data that is already in memory is shared.
     """

@@ -55,7 +55,8 @@ class _Shard:
             classes = max(start + width, 1)
         elif (classes := weight.numel()) < start + width:
             raise ArgumentError(
-                f"weight must cover the classes of all ranks, but has {classes} and this shard ends at {start + width}"
+                f"weight must cover the classes of all ranks, but has {classes}, "
+                f"and this shard ends at {start + width}"
             )
         whole = ArrayInfo.contiguous((*shape[:axis], classes, *shape[axis + 1 :]), dtype)
         return cls(op, group, axis, start, start + width, whole, is_even, is_even or weight is not None)
@@ -95,13 +96,13 @@ class _Shard:
             check_host_labels(self.op, name, self.whole._replace(shape=(count,)), labels, 0, ignore_index)
 
     def _gathered(self, statistics: Named) -> tuple[Named, Tensor]:
-        """The one collective. It gives the statistics with ranks along the class axis, and each rank's bounds."""
+        """The one collective: the statistics, with ranks along the class axis, and each rank's bounds."""
         like, ranks = next(iter(statistics.values())), self.group.size()
         # Filled, since a copy from the host would wait for the GPU.
         bounds = [like.new_full((1,), bound, dtype=torch.int64) for bound in (self.start, self.stop)]
         own = torch.cat([value.view(like.dtype).ravel() for value in (*bounds, *statistics.values())])
         gathered = own.new_empty((ranks, len(own)))
-        dist.all_gather_into_tensor(gathered.view(-1), own, group=self.group)
+        dist.all_gather(list(gathered.unbind()), own, group=self.group)
 
         head = 2 * INT64.itemsize // like.itemsize
         rows = shapes.reduced_shape(like.shape, (self.axis,))
@@ -211,7 +212,7 @@ def sharded_cross_entropy(
     group: Any,
     class_offset: int | None,
 ) -> Tensor:
-    """What `polyops.torch.cross_entropy` runs for a `group`. `labels` and `weight` are the whole problem's."""
+    """What `polyops.torch.cross_entropy` runs for a `group`. `labels` and `weight` are not sharded."""
     if records_gradient(weight) or records_gradient(label_smoothing):
         raise lost_gradient("cross_entropy", "weight" if records_gradient(weight) else "label_smoothing")
     with naming("cross_entropy"):
