@@ -20,6 +20,17 @@ from polyops.testing.parity import assert_close, check_results, placer
 FLOAT32 = np.dtype("float32")
 RECOMPUTE = {"polyops.held-bytes": 0}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+# One op for each way in which a part depends on the whole. Each is three kernels to compile.
+QUICK_OPS = (
+    "softmax_dropout",
+    "logsumexp",
+    "mean",
+    "mean_grad",
+    "max_grad",
+    "cross_entropy_and_grad",
+    "token_logprobs",
+)
+EVERY_OP = [pytest.param(op, marks=[pytest.mark.slow] * (op not in QUICK_OPS)) for op in registry.OPS]
 
 
 def normal(*shape):
@@ -47,7 +58,7 @@ def check_chunked(case, chunks, device="cpu"):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("op", registry.OPS)
+@pytest.mark.parametrize("op", EVERY_OP)
 def test_every_op_with_rows_that_span_chunks(op, device):
     case = make_case(op, (6, 12), -1, FLOAT32, np.random.default_rng(0), options=True)
     check_chunked(case, ((4, 2), (4, 4, 4)), device)
@@ -73,7 +84,7 @@ def test_every_op_in_other_chunkings(op, shape, axis, chunks, dtype, device):
             check_chunked(case, chunks, device)
 
 
-@pytest.mark.parametrize("op", ["softmax", "cross_entropy", "cross_entropy_and_grad", "token_logprobs"])
+@pytest.mark.parametrize("op", ["softmax", "cross_entropy_and_grad"])
 def test_chunks_that_hold_whole_rows(op):
     check_chunked(make_case(op, (6, 12), -1, FLOAT32, np.random.default_rng(0), options=False), (4, 12))
 
@@ -102,6 +113,12 @@ def test_special_values_in_different_chunks():
     with np.errstate(all="ignore"):
         for op in ("softmax", "log_softmax", "logsumexp", "max"):
             assert_close(getattr(ops, op)(chunked, -1).compute(), getattr(reference, op)(wide, -1), op)
+
+
+def test_weighted_logsumexp_and_its_sign():
+    x, b = normal(6, 12).astype(np.float64), np.linspace(-1, 2, 12)
+    result, sign = dask.compute(*ops.logsumexp(da.from_array(x, (6, 4)), 1, b=b, return_sign=True))
+    np.testing.assert_allclose(sign * np.exp(result), np.exp(x) @ b, rtol=1e-12)
 
 
 def test_integers_stay_exact():

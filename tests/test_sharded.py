@@ -198,6 +198,23 @@ def test_an_empty_batch(ranks):
     ranks.check(take_no_rows)
 
 
+def call_from_compiled_code(device):
+    @torch.compile(backend="aot_eager")
+    def loss_of(shard, labels):
+        return polyops.torch.cross_entropy(2 * shard, labels, group=dist.group.WORLD)
+
+    shard, classes = torch.zeros(9, 100, device=device, requires_grad=True), 100 * dist.get_world_size()
+    loss = loss_of(shard, torch.zeros(9, dtype=torch.int64, device=device))
+    loss.backward()
+    assert loss.item() == pytest.approx(math.log(classes), rel=1e-5)
+    assert shard.grad[0, 1].item() == pytest.approx(2 / 9 / classes, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_under_torch_compile(ranks):
+    ranks.check(call_from_compiled_code)
+
+
 class Traffic(TorchDispatchMode):
     """Notes the bytes that each collective is given to send."""
 
