@@ -113,13 +113,14 @@ def checker(case, arrays):
         pairs = zip(results, expected if isinstance(expected, tuple) else (expected,), strict=True)
         # A sum of random signs can be small beside its terms.
         least = case.length**0.5 * (case.op == "sum") + case.length**-0.5 * (case.op == "mean")
-        norm = torch.linalg.vector_norm
-        return max(
-            float(
-                norm(found - wanted, dtype=torch.float64)
-                / (norm(wanted, dtype=torch.float64) + least + 1e-30)
-            )
-            for found, wanted in pairs
-        )
+
+        def distance(found, wanted):
+            overflowed = found.isinf() & (found == wanted.to(found.dtype))
+            parts = (found - wanted).masked_fill(overflowed, 0), wanted
+            difference, size = (float(torch.linalg.vector_norm(part, dtype=torch.float64)) for part in parts)
+            # Below the dtype's normal range, rounding is absolute.
+            return difference / (size + least + torch.finfo(found.dtype).tiny * found.numel() ** 0.5)
+
+        return max(distance(*pair) for pair in pairs)
 
     return error

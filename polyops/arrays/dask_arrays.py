@@ -15,6 +15,7 @@ from polyops.errors import ArgumentError, ArgumentTypeError
 from polyops.problem import ArrayInfo
 from polyops.request import Plan, Request
 from polyops.selection import device_name
+from polyops.shapes import Shape
 from polyops.staging import Staged
 
 
@@ -68,6 +69,9 @@ class DaskArrays(Library):
 
     def from_host(self, array: np.ndarray, device: str) -> Any:
         return da.from_array(array if device == "cpu" else named("cupy_arrays").from_host(array, device))
+
+    def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
+        return da.broadcast_to(array, shape).transpose(order)
 
     def take_over(self, request: Request, arrays: tuple[Any, ...], out: Any) -> Plan:
         _refuse_unsupported(request, out)

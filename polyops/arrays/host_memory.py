@@ -1,6 +1,7 @@
 """Reuses the memory of large results on the host, where page faults on fresh memory cost more than the op."""
 
 import collections
+import contextlib
 import math
 import weakref
 
@@ -12,45 +13,48 @@ _MOST_IDLE_BLOCKS = 16
 _ALIGNMENT = 64
 
 # Oldest first. Only single deque operations touch it: blocks come back from any thread, even during a `take`.
-_idle: collections.deque[np.ndarray] = collections.deque(maxlen=_MOST_IDLE_BLOCKS)
+_idle: collections.deque[memoryview] = collections.deque(maxlen=_MOST_IDLE_BLOCKS)
+_leases: dict[int, "_Lease"] = {}
 
 
-def _pop_oldest() -> np.ndarray | None:
+class _Lease(weakref.ref[np.ndarray]):
+    """Watches the array that every view of a result has as its base."""
+
+    __slots__ = ("block",)
+    block: memoryview
+
+
+def _give_back(lease: _Lease) -> None:
+    del _leases[id(lease)]
+    if len(lease.block) <= MOST_IDLE_BYTES:
+        _idle.append(lease.block)
+        while sum(map(len, tuple(_idle))) > MOST_IDLE_BYTES:
+            with contextlib.suppress(IndexError):
+                _idle.popleft()
+
+
+def _take(size: int) -> memoryview:
+    passed_over: list[memoryview] = []
     try:
-        return _idle.popleft()
-    except IndexError:
-        return None
-
-
-def _give_back(block: np.ndarray) -> None:
-    if block.nbytes <= MOST_IDLE_BYTES:
-        _idle.append(block)
-        while sum(idle.nbytes for idle in tuple(_idle)) > MOST_IDLE_BYTES:
-            _pop_oldest()
-
-
-def _take(size: int) -> np.ndarray:
-    passed_over = []
-    try:
-        while True:  # newest first, which the cache may still hold
-            block = _idle.pop()
-            if size <= block.nbytes <= size + size // 4:
-                return block
+        while (
+            not size <= len(block := _idle.pop()) <= size + size // 4
+        ):  # newest first: it may be in the cache
             passed_over.append(block)
     except IndexError:
-        block = np.empty(size + _ALIGNMENT, np.uint8)
-        start = -block.ctypes.data % _ALIGNMENT
-        return block[start : start + size]
-    finally:
+        fresh = np.empty(size + _ALIGNMENT, np.uint8)
+        block = fresh[-fresh.ctypes.data % _ALIGNMENT :][:size].data
+    if passed_over:
         _idle.extend(reversed(passed_over))
+    return block
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    block = _take(math.prod(shape) * dtype.itemsize)
-    # Every view of the result has `lease` as its base, so the block is idle only when all are gone.
-    lease = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lease, _give_back, block).atexit = False
-    return np.ndarray(shape, dtype, lease)
+    count = math.prod(shape)
+    block = _take(count * dtype.itemsize)
+    base = np.frombuffer(block, dtype, count)
+    lease = _Lease(base, _give_back)
+    lease.block, _leases[id(lease)] = block, lease
+    return base.reshape(shape)
 
 
 def release_memory() -> None:

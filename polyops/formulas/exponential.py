@@ -57,7 +57,7 @@ class Exponential(Masked):
         return self.kept(at, at.x, -math.inf)
 
     def weight(self, row: Values, key: Value, peak: Value) -> Value:
-        return exp2((key - finite_base(peak)) * row.scale_log2)
+        return exp2(key - finite_base(peak), row.scale_log2)
 
     def kept_terms(self, at: Values) -> Sums:
         """Under a mask, a count that tells a row with nothing kept (zeros) from one of only -inf (NaN)."""

@@ -36,7 +36,7 @@ class FastSoftmax(Softmax):
     peaked = False
 
     def weight(self, row: Values, key: Value, peak: Value) -> Value:
-        return exp2(key * row.scale_log2, may_overflow=True)
+        return exp2(key, row.scale_log2, may_overflow=True)
 
 
 @dataclass(frozen=True)
@@ -102,5 +102,5 @@ class LogSoftmaxGrad(SoftmaxGrad):
         return (self.kept(at, at.dy, 0),)
 
     def output(self, at: Values) -> Value:
-        probability = exp2(at.y * LOG2E, may_overflow=True)
+        probability = exp2(at.y, LOG2E, may_overflow=True)
         return self.kept(at, fma(probability, at.total, at.dy * at.scale), 0)

@@ -8,22 +8,22 @@ import numpy as np
 
 from polyops.dtypes import FLOAT32, FLOAT64, INT32, INT64
 from polyops.lanes.target import target
-from polyops.lanes.value import Value, constant, fma, where
+from polyops.lanes.value import Value, fma, where
 
 LN2 = math.log(2)
 LOG2E = 1 / LN2
 
 # Degrees that leave the approximation's error at about one rounding.
 _EXP2_DEGREE = {FLOAT32: 5, FLOAT64: 11}
-_ATANH_TERMS = {FLOAT32: 4, FLOAT64: 10}
+_ATANH_TERMS = {FLOAT32: 6, FLOAT64: 12}
 _SIGNED_BITS = {FLOAT32: INT32, FLOAT64: INT64}
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    result = constant(coefficients[-1], x.dtype)
-    for coefficient in reversed(coefficients[:-1]):
-        result = fma(result, x, coefficient)
-    return result
+    """By pairs of terms, which halves the chain of dependent steps that limits a CPU. The count is even."""
+    pairs = [fma(x, odd, even) for even, odd in zip(coefficients[::2], coefficients[1::2], strict=True)]
+    square = x * x
+    return functools.reduce(lambda higher, pair: fma(higher, square, pair), reversed(pairs))
 
 
 @functools.cache
@@ -38,20 +38,20 @@ def _exp2_coefficients(degree: int) -> list[float]:
     return [1.0, *(float(c) * 2**k for k, c in enumerate(economised))]
 
 
-def exp2(power: Value, may_overflow: bool = False) -> Value:
-    """2**power: exactly 1 at 0, and exactly 0 at -inf and wherever the result would be subnormal."""
-    if (result := target().hardware_exp2(power)) is not None:
+def exp2(x: Value, factor: Value | float, may_overflow: bool = False) -> Value:
+    """2**(x * factor), for a positive factor: exactly 1 at 0, and 0 at -inf and in place of a subnormal."""
+    if (result := target().hardware_exp2(x, factor)) is not None:
         return result
-    info = np.finfo(power.dtype)
+    info = np.finfo(x.dtype)
     bias = info.maxexp - 1
-    power = where(power < -bias, -bias, power)  # this way round, NaN gets through
+    x = where(x < -bias / factor, -bias / factor, x)  # this way round, NaN gets through
     if may_overflow:
-        power = where(power > bias + 1, bias + 1, power)
+        x = where(x > (bias + 1) / factor, (bias + 1) / factor, x)
     # Adding this rounds to an integer and leaves the biased exponent in the lowest bits.
     rounder = 1.5 * 2.0**info.nmant + bias
-    rounded = power + rounder
-    scale = (rounded.view(_SIGNED_BITS[power.dtype]) << info.nmant).view(power.dtype)
-    return _polynomial(power - (rounded - rounder), _exp2_coefficients(_EXP2_DEGREE[power.dtype])) * scale
+    rounded = fma(x, factor, rounder)
+    scale = (rounded.view(_SIGNED_BITS[x.dtype]) << info.nmant).view(x.dtype)
+    return _polynomial(fma(x, factor, rounder - rounded), _exp2_coefficients(_EXP2_DEGREE[x.dtype])) * scale
 
 
 def log1p(x: Value) -> Value:
@@ -64,7 +64,7 @@ def log1p(x: Value) -> Value:
     fraction = (bits - (exponent << mantissa_bits)).view(dtype) - 1
     fraction = where(exponent == 0, x, fraction)  # x still has the digits that adding 1 lost
     ratio = fraction * (fraction + 2).reciprocal()
-    series = _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[dtype] + 1)])
+    series = _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[dtype])])
     result = fma(exponent.astype(INT32).astype(dtype), LN2, series * ratio)
     special = where(whole == 0, -math.inf, where(whole < 0, math.nan, whole))
     return where((whole > 0) & (whole < math.inf), result, special)

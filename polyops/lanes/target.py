@@ -27,7 +27,7 @@ class Target(Protocol):
     def reciprocal(self, value: Value) -> Value:
         """Within one unit in the last place, and exact for a power of two."""
 
-    def hardware_exp2(self, power: Value) -> Value | None: ...
+    def hardware_exp2(self, x: Value, factor: Value | float) -> Value | None: ...
 
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
         """The bits of a 16-bit float, as float32."""

@@ -65,6 +65,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                     row = recall(job, scratch + slot * row_size, row)
                     peak = recall(job, peaks + slot * VECTOR_BYTES, nothing)
                     for column in range(band, min(band + BAND, stop)):
+                        prefetch(job, row, column)
                         peak = raise_peak(job, row, column, peak)
                     keep(job, peaks + slot * VECTOR_BYTES, peak)
 
@@ -74,7 +75,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                     row = recall(job, scratch + slot * row_size, row)
                     peak, sums = recall(job, peaks + slot * VECTOR_BYTES, nothing), zeros
                     for column in range(band, min(band + BAND, stop)):
-                        prefetch_output(job, row, column)
+                        prefetch(job, row, column)
                         sums = add_terms(
                             job,
                             row,
@@ -107,6 +108,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                 for slot in range(rows // width):
                     summary = recall(job, summaries + slot * size_of(job, summary), summary)
                     for column in range(band, min(band + BAND, stop)):
+                        prefetch_output(job, summary, column + 2 * BAND)
                         emit(job, summary, column, weights + slot * slot_weights + column * VECTOR_BYTES)
 
 
@@ -131,9 +133,19 @@ def column_range(job: CpuJob, row: Values) -> tuple[Value, Value]:
 
 
 @step
+def prefetch(job: CpuJob, row: Values, column: Value) -> None:
+    """The input two bands on, which after this tile's last is the next tile's first."""
+    ahead, lane_step = column + 2 * BAND, job.word("across.tile")
+    wraps = ahead >= row.stop
+    for operand in job.streams():
+        if job.spec.prefetches and not operand.written:
+            address = job.address(operand, row, job.column(where(wraps, ahead - row.stop + row.start, ahead)))
+            machine.prefetch(address + where(wraps, lane_step * operand.itemsize, 0))
+
+
+@step
 def prefetch_output(job: CpuJob, row: Values, column: Value) -> None:
-    if job.spec.keeps_weights and job.out in job.streams():
-        assert job.out is not None
+    if job.spec.prefetches and job.out is not None and job.out in job.streams():
         machine.prefetch(job.address(job.out, row, job.column(column)), for_writing=True)
 
 

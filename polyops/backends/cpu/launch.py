@@ -15,6 +15,7 @@ from polyops.backends.work import Work, work_for
 from polyops.dtypes import UINT8
 from polyops.problem import Problem
 from polyops.registry import Launch
+from polyops.shapes import ceil_div
 
 # Elements that repay one more thread, and that a thread claims at once. An exponential costs about four.
 _ELEMENTS_PER_THREAD = 1 << 15
@@ -31,14 +32,22 @@ def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], N
     helpers = min(thread_limit, one.tasks, effort // _ELEMENTS_PER_THREAD)
     if helpers > 1:
         claims = min(max(effort // _ELEMENTS_PER_CLAIM, helpers), 16 * helpers)
-        return pool.shared(kernel, one.tasks, -(-one.tasks // claims), helpers)
-    tasks, scratch = ctypes.c_int64(one.tasks), pool.scratch
-    return lambda words, shared: kernel(
-        words, None, tasks, ctypes.c_void_p(shared) if shared else scratch.pointer
+        return pool.shared(kernel, one.tasks, ceil_div(one.tasks, claims), helpers)
+    return lambda words, shared: pool.run_alone(kernel, words, one.tasks, shared)
+
+
+def _small_launch(work: Work, one: Pass, address: Callable[[Any], int]) -> Launch:
+    """`_launch` for one pass on one thread, where each Python call would be a tenth of the time."""
+    kernel, pack, scratch = loader.load(one.spec.schedule, "kernel", one.spec), packer(work), pool.scratch
+    fixed, tasks = one.binding.fixed, ctypes.c_int64(one.tasks)
+    return lambda arrays, scalars: kernel(
+        pack(*map(address, arrays), *scalars) + fixed, None, tasks, scratch.pointer
     )
 
 
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
+    if thread_limit == 1 and not plan.workspace_bytes:
+        return _small_launch(work, plan.passes[0], address)
     pack = packer(work)
     runs = [(_runner(one, _cost(work), thread_limit), one.binding.fixed) for one in plan.passes]
     if not plan.workspace_bytes:

@@ -79,6 +79,15 @@ def _start_afresh() -> None:
 os.register_at_fork(after_in_child=_start_afresh)
 
 
+def run_alone(kernel: Callable[..., None], words: bytes, tasks: int, shared_scratch: int) -> None:
+    kernel(
+        words,
+        None,
+        ctypes.c_int64(tasks),
+        ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer,
+    )
+
+
 def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) -> Callable[[bytes, int], None]:
     """A function of a kernel's words and its shared scratch address (or 0) that runs it on `threads`."""
     lead, threads = loader.load("sharing", "lead"), min(threads, _MOST_THREADS)
@@ -88,12 +97,7 @@ def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) ->
     def run(words: bytes, shared_scratch: int) -> None:
         pool = _pool
         if not pool.in_use.acquire(False):  # another Python thread has the workers, and they have the cores
-            kernel(
-                words,
-                None,
-                ctypes.c_int64(tasks),
-                ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer,
-            )
+            run_alone(kernel, words, tasks, shared_scratch)
             return
         try:
             if pool.asleep or len(pool.doorbells) < threads - 1:

@@ -10,17 +10,18 @@ from typing import NamedTuple
 from polyops.backends.spec import Binding, Layout, Step, bind
 from polyops.backends.split import split
 from polyops.backends.work import Work
-from polyops.problem import Role
 
 # LLVM splits these vectors to fit AVX2 or NEON, so sums run in the same order on each.
 VECTOR_BYTES = 64
-SHORT_ROW = 48  # shorter rows get a lane each
+SHORT_ROW = 64  # shorter rows get a lane each
+_NARROWEST_VECTOR = 4  # with fewer rows side by side, gathering along each is quicker
 SEGMENT = 4096  # columns that stay in the first-level cache
 KEPT_WEIGHTS_BYTES = 1 << 20  # the most weights kept for one task; beyond that they are computed twice
 SCRATCH_BYTES = 4 << 20  # each thread's
 RECORD_BYTES = 64  # the statistics of a segment
 SLOTS_BYTES = 1 << 19  # the state of a tile's rows
 TILE_BYTES = 256 << 10  # a tile of rows that stays in the second-level cache between passes
+UNCACHED_BYTES = 32 << 20  # a result this large is written past the caches, which it would only flush
 WIDEST_TILE = 1024
 TASKS_WANTED = 32  # long rows are cut into parts until there are this many tasks
 
@@ -34,6 +35,7 @@ class CpuSpec:
     schedule: str  # the module that holds the kernel
     layout: Layout
     keeps_weights: bool = False  # there is room to keep each exponential between the passes
+    prefetches: bool = False  # across rows: a tile is too narrow for the processor to see its streams
     block: int = 1  # short rows: how many columns are transposed at once
 
 
@@ -56,6 +58,19 @@ def _lanes(work: Work) -> int:
     return VECTOR_BYTES // work.formula.dtype.itemsize
 
 
+def _along_lanes(work: Work) -> int:
+    formula = work.formula
+    if formula.wants_runs:  # eight lanes share a block of random bits, and blocks should fill vectors too
+        vectors = 2 if formula.reduces else 4
+    else:  # two exponentials under way hide each other's latency, if the row repays the longer tail
+        vectors = 2 if formula.weighs and work.length >= 512 else 1
+    return min(_lanes(work) * vectors, 1 << work.length.bit_length() - 1)
+
+
+def _across_lanes(work: Work) -> int:
+    return min(_lanes(work), 1 << work.rows[-1].bit_length() - 1)
+
+
 def _size(work: Work) -> int:
     return work.row_count * work.span
 
@@ -75,7 +90,7 @@ def _short(work: Work) -> Pass:
     binding = bind(work, _lanes(work), {"short.groups": groups})
     contiguous = any(o.column_step is Step.UNIT for o in binding.layout.operands if o.dtype is not None)
     block = min(4, 1 << work.length.bit_length() >> 1) if contiguous and work.length else 1
-    spec = CpuSpec("short", binding.layout, work.formula.reuses_weight and work.formula.reduces, block)
+    spec = CpuSpec("short", binding.layout, work.formula.reuses_weight and work.formula.reduces, block=block)
     return Pass(spec, binding, math.prod(work.rows[:-1]) * groups, _size(work) + work.row_count)
 
 
@@ -93,9 +108,10 @@ def _along(work: Work, threads: int) -> Plan:
             "segment": SEGMENT,
             "segments": segments,
             "record_bytes": record_bytes,
+            "bypass": int(_size(work) * max(walk.itemsize for walk in work.elements) >= UNCACHED_BYTES),
             "row_bytes": row_bytes * shared,
         }
-        binding = bind(work, _lanes(work), {f"along.{name}": value for name, value in settings.items()})
+        binding = bind(work, _along_lanes(work), {f"along.{name}": value for name, value in settings.items()})
         return Pass(CpuSpec("along", binding.layout, keeps), binding, tasks, elements, shared)
 
     rows = work.row_count
@@ -111,7 +127,7 @@ def _along(work: Work, threads: int) -> Plan:
 
 def _tile(work: Work) -> int:
     """Rows per task: wide for the sake of the prefetcher, narrow where a later pass reads them again."""
-    formula, lanes = work.formula, _lanes(work)
+    formula, lanes = work.formula, _across_lanes(work)
     passes = formula.peaked + (formula.sum_count > 0) + work.emits
     fitting = TILE_BYTES // (work.span * formula.dtype.itemsize) if passes > 1 else WIDEST_TILE
     tile = min(max(fitting, 8 * lanes), WIDEST_TILE, work.rows[-1])
@@ -119,12 +135,14 @@ def _tile(work: Work) -> int:
 
 
 def _across_pass(work: Work) -> Pass:
-    formula, lanes, tile = work.formula, _lanes(work), _tile(work)
+    formula, lanes, tile = work.formula, _across_lanes(work), _tile(work)
     tiles = max((work.rows[-1] - lanes) // tile + 1, 1)
     binding = bind(work, lanes, {"across.tile": tile, "across.tiles": tiles})
     fits = work.span * tile * formula.dtype.itemsize <= 2 * KEPT_WEIGHTS_BYTES
-    writes = any(walk.written and walk.role is Role.ELEMENT for walk in work.walks)
-    spec = CpuSpec("across", binding.layout, formula.reuses_weight and formula.reduces and writes and fits)
+    narrow = tile < work.rows[-1] and tile * formula.dtype.itemsize < 2048
+    spec = CpuSpec(
+        "across", binding.layout, formula.reuses_weight and formula.reduces and work.emits and fits, narrow
+    )
     return Pass(spec, binding, math.prod(work.rows[:-1]) * tiles, _size(work))
 
 
@@ -140,7 +158,8 @@ def _across(work: Work) -> Plan:
 
 
 def plan_for(work: Work, threads: int) -> Plan:
-    if work.across and work.rows[-1] >= _lanes(work) and work.length > 0:
+    fewest_rows = _lanes(work) if work.length < SHORT_ROW else _NARROWEST_VECTOR
+    if work.across and work.rows[-1] >= fewest_rows and work.length > 0:
         return _across(work)
     if work.length < SHORT_ROW:
         return Plan([_short(work)])

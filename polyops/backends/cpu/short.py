@@ -3,6 +3,7 @@
 A vector's worth of rows is transposed into scratch memory, worked on there, and transposed back.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -23,9 +24,10 @@ from polyops.backends.cpu.steps import (
     step,
 )
 from polyops.backends.spec import Access, Step
-from polyops.lanes import Ramp, Value, Values, concatenate, constant, minimum
+from polyops.lanes import Ramp, Value, Values, branch, concatenate, constant, minimum
 
 RUN = 8  # additions to one accumulator before it is emptied into the next
+_AHEAD_BYTES = 4096
 _TILE_BYTES = SHORT_ROW * 16 * 8  # room for any operand: up to 16 lanes of up to 8 bytes
 
 
@@ -40,6 +42,8 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
             column += block
 
         peak, sums = nothing, zeros
+        for column in range(length):
+            prefetch(job, rows, column)
         if is_peaked(job):
             for column in range(length):
                 peak = raise_peak(job, rows, column, peak)
@@ -91,6 +95,15 @@ class ShortJob(CpuJob):
         else:
             machine.store(self.in_tile(operand, row, column.first), bits)
 
+    def lane_addresses(self, operand: Access, row: Values, column: Ramp | None) -> Iterator[Value]:
+        def addresses(rows: Values) -> tuple[Value, ...]:
+            return tuple(CpuJob.lane_addresses(self, operand, rows, None))
+
+        unclamped = Values({name: value for name, value in row.items() if name != "last_lane"})
+        starts = branch(row.last_lane == self.lanes - 1, lambda: addresses(unclamped), lambda: addresses(row))
+        offset = self.address(operand, row, column) - row["@" + operand.name]
+        return (start + offset for start in starts)
+
     def moves_blocks(self, operand: Access) -> bool:
         return operand.column_step is Step.UNIT and self.spec.block > 1
 
@@ -99,26 +112,17 @@ JOB = ShortJob
 
 
 def _transposed(vectors: list[Value]) -> list[Value]:
-    """Reads the vectors, end to end, as a matrix with `len(vectors)` columns; returns its columns.
-
-    Each round takes the even lanes apart from the odd ones.
-    """
-    if len(vectors) == 1:
-        return vectors
-    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
-    even, odd = (
-        _transposed([a.take(range(parity, 2 * a.lanes, 2), b) for a, b in pairs]) for parity in (0, 1)
-    )
-    return [column for pair in zip(even, odd, strict=True) for column in pair]
-
-
-def _untransposed(columns: list[Value]) -> list[Value]:
-    if len(columns) == 1:
-        return columns
-    lanes = columns[0].lanes
-    zipped = [lane // 2 + lane % 2 * lanes for lane in range(2 * lanes)]
-    pairs = zip(_untransposed(columns[::2]), _untransposed(columns[1::2]), strict=True)
-    return [even.take(half, odd) for even, odd in pairs for half in (zipped[:lanes], zipped[lanes:])]
+    """Transposes each square block of lanes in the vectors. Blocks of four floats need only cheap shuffles."""
+    size, lanes = len(vectors), vectors[0].lanes
+    zips = [
+        [lane - lane % size + half + lane % size // 2 + lane % 2 * lanes for lane in range(lanes)]
+        for half in (0, size // 2)
+    ]
+    for _ in range(size.bit_length() - 1):
+        vectors = [
+            a.take(order, b) for a, b in zip(vectors, vectors[size // 2 :], strict=False) for order in zips
+        ]
+    return vectors
 
 
 @step
@@ -138,6 +142,17 @@ def open_rows(job: ShortJob, task: Value, scratch: Value) -> Values:
 
 
 @step
+def prefetch(job: ShortJob, rows: Values, line: Value) -> None:
+    """One of the lines that later rows take, if they follow these in memory."""
+    for operand in job.tiled:
+        if operand.column_step is Step.UNIT:
+            machine.prefetch(
+                rows["@" + operand.name] + _AHEAD_BYTES + line * (job.lanes * operand.itemsize),
+                operand.written,
+            )
+
+
+@step
 def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
     block = job.spec.block
     for operand in (operand for operand in job.tiled if not operand.written):
@@ -145,8 +160,7 @@ def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
             pieces = [
                 machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))
             ]
-            each = job.lanes // block
-            columns = _transposed([concatenate(pieces[i : i + each]) for i in range(0, job.lanes, each)])
+            columns = _transposed([concatenate(pieces[i::block]) for i in range(block)])
         else:
             columns = [CpuJob.read_bits(job, operand, rows, Ramp(first, i)) for i in range(block)]
         for i, column in enumerate(columns):
@@ -163,6 +177,7 @@ def transpose_out(job: ShortJob, rows: Values, first: Value) -> None:
         for i, column in enumerate(columns):
             CpuJob.write_bits(job, out, rows, Ramp(first, i), column)
         return
-    pieces = (v.take(range(i, i + block)) for v in _untransposed(columns) for i in range(0, job.lanes, block))
+    vectors = _transposed(columns)
+    pieces = (vector.take(range(i, i + block)) for i in range(0, job.lanes, block) for vector in vectors)
     for address, piece in zip(job.lane_addresses(out, rows, Ramp(first)), pieces, strict=True):
         machine.store(address, piece)

@@ -61,8 +61,8 @@ class CudaTarget:
     def reciprocal(self, value: Value) -> Value:
         return _lanewise("rcp.approx.f32", value) if value.dtype == FLOAT32 else 1 / value
 
-    def hardware_exp2(self, power: Value) -> Value | None:
-        return _lanewise("ex2.approx.ftz.f32", power) if power.dtype == FLOAT32 else None
+    def hardware_exp2(self, x: Value, factor: Value | float) -> Value | None:
+        return _lanewise("ex2.approx.ftz.f32", x * factor) if x.dtype == FLOAT32 else None
 
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
         if dtype != BFLOAT16:
