@@ -16,8 +16,8 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where a GPU test would skip")
     parser.addoption("--slow", action="store_true", help="also run the large and long tests")
-    parser.addoption("--cases", type=int, default=3, help="random calls for each op and backend")
-    parser.addoption("--plain-share", type=float, default=0.6, help="of their arrays that are contiguous")
+    parser.addoption("--layouts", type=int, default=2, help="random kinds of call for each op and backend")
+    parser.addoption("--draws", type=int, default=8, help="random sets of values for each of those")
 
 
 def pytest_runtest_setup(item):

@@ -157,3 +157,37 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
     """).split()
     assert int(host) < 8 << 20
     assert int(device) < 2 << 20
+
+
+EVERY_SCHEDULE = """
+    import cupy
+    from polyops.backends.cuda import launch
+    from polyops.testing import check_op
+    cupy.cuda.set_allocator(None)  # a pool would hide overruns
+    rows = [((5, n), -1) for n in (3, 64, 197, 1025, 4096, 50257, 65536)] + [((2, 1_100_001), -1)]
+    columns = [((2, n, inner), 1) for n, inner in ((5, 33), (150, 72), (3000, 36), (70_000, 12))]
+    checked, chip = check_op({0!r}, "cuda", "numba", {1!r}, rows + columns, options=[{2}]), launch.chip_of(0)
+    launch.chip_of = lambda ordinal: chip._replace(most_blocks=1)
+    print(checked + check_op({0!r}, "cuda", "numba", {1!r}, [((3, 140_001), -1), ((3001, 36), 0)], options=[{2}]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("softmax", "bfloat16", False),
+        ("softmax_grad", "float32", True),
+        ("sum", "float16", False),
+        ("cross_entropy_and_grad", "bfloat16", True),
+        ("max_grad", "float64", False),
+        ("dropout", "float32", False),
+    ],
+    ids=lambda call: call[0],
+)
+def test_compute_sanitizer_finds_nothing(tool, call):
+    prefix = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+    output = child.finish(child.start(EVERY_SCHEDULE.format(*call), prefix))
+    assert "SUMMARY: 0 " in output and "\n14\n" in output

@@ -1,6 +1,6 @@
 """Random calls against the reference: any shape, axes, dtype, strides, offset, special values and aliasing.
 
-`--cases N` sets how many are tried for each op on each backend.
+Each op gets `--layouts` kinds of call on each backend, and each of those `--draws` sets of values.
 """
 
 import math
@@ -35,11 +35,11 @@ def draw_shape(rng):
 class Views:
     """Puts arrays in larger buffers, at any offset, step and order of axes."""
 
-    def __init__(self, rng, backend, plain_share):
-        self.rng, self.backend, self.plain_share = rng, backend, plain_share
+    def __init__(self, rng, backend):
+        self.rng, self.backend = rng, backend
 
     def __call__(self, array):
-        rng, plain = self.rng, self.rng.random() < self.plain_share
+        rng, plain = self.rng, self.rng.random() < 0.5
         order = np.arange(array.ndim) if plain or rng.random() < 0.6 else rng.permutation(array.ndim)
         steps = [1 if plain else int(rng.choice([1, 1, 1, 2, -1])) for _ in order]
         sizes = [
@@ -74,18 +74,19 @@ def add_special_values(case, rng):
         x[rng.random(x.shape) < (rng.random() if kind == "-inf" else 2 / x.size)] = float(kind)
 
 
-def check_random_call(op, backend, seed, plain_share):
-    rng = np.random.default_rng(seed)
+def check_random_call(op, backend, seed, draw):
+    """`seed` decides the shape, dtype and layouts, and so the kernel; `draw` decides the values."""
+    rng, values = np.random.default_rng(seed), np.random.default_rng([*seed, draw + 1])
     shape, axis = draw_shape(rng)
     while not takes_axis(op, shape, axis):
         shape, axis = draw_shape(rng)
     takes_integers = op in ("softmax", "logsumexp", "mean", "dropout", "cross_entropy")
     kinds = [*dtypes.FLOATS, dtypes.FLOAT32] + [dtypes.INT32] * takes_integers
     case = make_case(
-        op, shape, axis, dtypes.to_numpy(kinds[rng.integers(len(kinds))]), rng, bool(rng.integers(2))
+        op, shape, axis, dtypes.to_numpy(kinds[rng.integers(len(kinds))]), values, bool(rng.integers(2))
     )
-    add_special_values(case, rng)
-    views = Views(rng, backend, plain_share)
+    add_special_values(case, values)
+    views = Views(rng, backend)
     arrays, keywords = case.arguments(views, **backend.keywords)
     results = getattr(ops, op)(*arrays, **keywords)
     check_results(case, results)
@@ -103,12 +104,12 @@ def check_random_call(op, backend, seed, plain_share):
 
 @pytest.mark.parametrize("op", registry.OPS)
 def test_random_calls(op, numba_backend, request):
-    # Each mix of layouts is a kernel to compile, which is where a large run's time goes.
-    cases, plain_share = request.config.getoption("--cases"), request.config.getoption("--plain-share")
+    layouts, draws = request.config.getoption("--layouts"), request.config.getoption("--draws")
 
-    @settings(max_examples=cases, suppress_health_check=list(HealthCheck), phases=["generate"])
+    @settings(max_examples=layouts, suppress_health_check=list(HealthCheck), phases=["generate"])
     @given(st.integers(0, 2**64))
     def check(seed):
-        check_random_call(op, numba_backend, [seed, registry.OPS.index(op)], plain_share)
+        for draw in range(draws):
+            check_random_call(op, numba_backend, [seed, registry.OPS.index(op)], draw)
 
     check()

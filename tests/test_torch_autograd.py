@@ -226,3 +226,11 @@ def test_a_tensor_that_kernels_cannot_read_is_refused(name, use, message):
     CALLS[name](x)  # so that a plan for its like is waiting
     with pytest.raises(polyops.PolyopsError, match=f"{name}.*{message}"):
         use(CALLS[name], x)
+
+
+@pytest.mark.parametrize("return_sign", [False, True])
+def test_weighted_logsumexp(return_sign):
+    x, b = torch.linspace(-2, 3, 12, dtype=torch.float64).reshape(3, 4), torch.tensor([1.0, 0.0, -0.2, 2.0])
+    assert torch.autograd.gradcheck(
+        lambda x: ops.logsumexp(x, 1, b=b, return_sign=return_sign), x.requires_grad_()
+    )

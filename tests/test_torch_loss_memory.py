@@ -122,6 +122,8 @@ def test_an_ignored_row_stays_zero_under_an_infinite_scale(device):
 def test_peak_memory_and_no_wait_for_the_gpu(dtype, overwrite):
     for measured in (False, True):  # the first round loads the kernels
         _, logits, labels = batch("cuda", dtype, rows=256, classes=32768)
+        # Autograd's GPU thread holds its last result until it has another task.
+        torch.ones(1, device="cuda", requires_grad=True).sum().backward()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         torch.cuda.set_sync_debug_mode("error" if measured else "default")

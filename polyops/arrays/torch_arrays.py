@@ -67,7 +67,9 @@ def _signature(tensor: Any) -> Hashable:
         _refuse_interception(tensor)
     try:
         strides = tensor.stride()
-        has_memory = tensor.data_ptr() != tensor.storage_offset() * tensor.itemsize
+        # Without memory, a tensor's address is just its offset, which is never as large as most addresses.
+        address = tensor.data_ptr()
+        has_memory = address > 1 << 42 or address != tensor.storage_offset() * tensor.itemsize
     except RuntimeError:
         kind = "nested tensor" if tensor.is_nested else f"tensor of layout {tensor.layout}"
         if kind == "tensor of layout torch.strided":

@@ -27,8 +27,7 @@ def plan_for(request: Request, arrays: Arrays, out: Any) -> Plan:
             raise lost_gradient(op, "weight")
         return _loss_plan(request, arrays)
     if (op, request.infer) not in RULES:
-        which = "a gradient op" if op.endswith("_grad") else "a call with b= or return_sign="
-        raise ArgumentError(f"a tensor requires grad, but {which} is not differentiable: detach it")
+        raise ArgumentError("a tensor requires grad, but a gradient op is not differentiable: detach it")
     if any(map(records_gradient, arrays[1:])):
         raise lost_gradient(op, "an argument after the first")
     kind, infer = RULES[op, request.infer]

@@ -85,11 +85,19 @@ class _TokenLogprobs(Rule):
         return (*kept, dlogprob, upstream[1] if len(upstream) > 1 else None)
 
 
+class _WeightedLogSumExp(Rule):
+    """The sign, if it was asked for, is constant almost everywhere."""
+
+    def operands(self, kept: Arrays, upstream: Arrays) -> Arrays:
+        return (kept[0], upstream[-1].new_zeros(()) if upstream[0] is None else upstream[0], *kept[1:])
+
+
 # By op and inference: the rule, and the inference of the gradient.
 RULES: dict[tuple[str, Any], tuple[type[Rule], Callable[..., Any]]] = {
     ("softmax", softmax.softmax): (_Softmax, softmax.softmax_grad),
     ("log_softmax", softmax.softmax): (_Softmax, softmax.softmax_grad),
     ("logsumexp", softmax.logsumexp): (Rule, softmax.logsumexp_grad),
+    ("logsumexp", softmax.weighted_logsumexp): (_WeightedLogSumExp, softmax.weighted_logsumexp_grad),
     ("sum", reductions.reduction): (_Total, reductions.reduction_grad),
     ("mean", reductions.reduction): (_Total, reductions.reduction_grad),
     ("sum_squares", reductions.reduction): (Rule, reductions.reduction_grad),

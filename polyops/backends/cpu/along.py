@@ -27,7 +27,7 @@ from polyops.backends.cpu.steps import (
 from polyops.backends.job import State, add
 from polyops.dtypes import BOOL
 from polyops.formulas.base import Sums
-from polyops.lanes import Value, Values, branch, constant, maximum, minimum, when, where
+from polyops.lanes import Value, Values, branch, constant, maximum, minimum, where
 
 # Additions to one accumulator before it is emptied into the next: longer runs drift.
 RUN = 16
@@ -91,10 +91,6 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                 scaling = rescaling(job, summary, own_peak)
                 emit_tail(job, summary, start, stop - width, scaling, weights)
                 column = start
-                if bypasses_caches(job, row):
-                    while column < stop - width:
-                        emit_past_caches(job, summary, column, scaling, weights)
-                        column += width
                 while column < stop - width:
                     emit(job, summary, column, scaling, weights)
                     column += width
@@ -102,7 +98,6 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                 while column < end:
                     fill(job, summary, min(column, end - width))
                     column += width
-    finish_stores(job)
 
 
 @step
@@ -166,9 +161,7 @@ def terms(job: CpuJob, row: Values, column: Value, peak: Value, weights: Value) 
         ahead = minimum(job.word("along.segment"), job.word("work.length"))
         for operand in job.streams():
             address = job.address(operand, row, job.column(column if operand.written else column + ahead))
-            machine.prefetch(
-                where(_bypasses(job, row), weights, address) if operand.written else address, operand.written
-            )
+            machine.prefetch(address, operand.written)
     return _terms(job, row, column, peak, weights)
 
 
@@ -230,32 +223,6 @@ def _output(job: CpuJob, summary: Values, column: Value, scaling: Values, weight
 def emit(job: CpuJob, summary: Values, column: Value, scaling: Values, weights: Value) -> None:
     if job.out is not None:
         job.write_bits(job.out, summary, job.column(column), _output(job, summary, column, scaling, weights))
-
-
-def _bypasses(job: CpuJob, row: Values) -> Value:
-    if job.out not in job.streams() or job.out is None or job.layout.column_rank > 1:
-        return constant(False, BOOL)
-    address = row["@" + job.out.name]
-    chosen = (job.word("along.bypass") != 0) & ((address & 63) == 0)
-    for source in job.inputs:  # in place, the lines are in the cache already
-        chosen &= address != row["@" + source.name]
-    return chosen
-
-
-bypasses_caches = step(_bypasses)
-
-
-@step
-def emit_past_caches(job: CpuJob, summary: Values, column: Value, scaling: Values, weights: Value) -> None:
-    if job.out is not None:
-        bits = _output(job, summary, column, scaling, weights)
-        machine.store_past_caches(job.address(job.out, summary, job.column(column)), bits)
-
-
-@step
-def finish_stores(job: CpuJob) -> None:
-    with when(job.word("along.bypass") != 0):
-        machine.finish_stores_past_caches()
 
 
 @step

@@ -54,18 +54,6 @@ def store(address: Value, value: Value) -> None:
     builder().store(value.llvm, pointer(address, value.llvm.type), align=1)
 
 
-def store_past_caches(address: Value, value: Value) -> None:
-    """Spares reading the line first. The address must be a multiple of the value's size, or of 64."""
-    size = min(value.dtype.itemsize * value.lanes, 64)
-    instruction = builder().store(value.llvm, pointer(address, value.llvm.type), align=size)
-    instruction.set_metadata("nontemporal", builder().module.add_metadata([ir.IntType(32)(1)]))
-
-
-def finish_stores_past_caches() -> None:
-    if IS_X86:
-        call("llvm.x86.sse.sfence", ir.VoidType())
-
-
 def prefetch(address: Value, for_writing: bool = False) -> None:
     """Never faults, wherever it points."""
     settings = (constant(setting, INT32).llvm for setting in (for_writing, 3, 1))

@@ -21,7 +21,6 @@ SCRATCH_BYTES = 4 << 20  # each thread's
 RECORD_BYTES = 64  # the statistics of a segment
 SLOTS_BYTES = 1 << 19  # the state of a tile's rows
 TILE_BYTES = 256 << 10  # a tile of rows that stays in the second-level cache between passes
-UNCACHED_BYTES = 32 << 20  # a result this large is written past the caches, which it would only flush
 WIDEST_TILE = 1024
 TASKS_WANTED = 32  # long rows are cut into parts until there are this many tasks
 
@@ -108,7 +107,6 @@ def _along(work: Work, threads: int) -> Plan:
             "segment": SEGMENT,
             "segments": segments,
             "record_bytes": record_bytes,
-            "bypass": int(_size(work) * max(walk.itemsize for walk in work.elements) >= UNCACHED_BYTES),
             "row_bytes": row_bytes * shared,
         }
         binding = bind(work, _along_lanes(work), {f"along.{name}": value for name, value in settings.items()})
