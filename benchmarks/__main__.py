@@ -30,9 +30,7 @@ PACKAGES = (
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; all by default"
-    )
+    parser.add_argument("suites", nargs="*", metavar="suite", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seed", type=int, default=0, help="for the seeded suite")
     parser.add_argument("--count", type=int, default=200, help="of cases in the seeded suite")
@@ -50,18 +48,14 @@ def main():
     device, path = options.device, options.json or Path("results", f"{options.device}.json")
     names = runner.installed(runner.PEERS[device] if options.peers is None else options.peers)
     suites = {
-        suite: cases.seeded(options.count, options.seed, device)
-        if suite == "seeded"
-        else cases.fixed(suite, device)
+        suite: cases.seeded(options.count, options.seed, device) if suite == "seeded" else cases.fixed(suite, device)
         for suite in options.suites or SUITES
     }
     everything = [case for suite in suites.values() for case in suite]
     if options.jobs > 1:
         compiled = [name for name in names if name == "torch.compile"]
         with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-            pool.map(
-                functools.partial(runner.measure, device=device, names=compiled, timed=False), everything, 1
-            )
+            pool.map(functools.partial(runner.measure, device=device, names=compiled, timed=False), everything, 1)
 
     present = {found.name: found.version for found in importlib.metadata.distributions()}
     rate = timing.copy_rate(device)

@@ -61,16 +61,12 @@ CPU_SOFTMAX = [
 
 
 def _reductions(square, short, dtype):
-    forward = [
-        Case(op, square, dtype, axis) for op in ("sum", "sum_squares", "max") for axis in (None, -1, 0)
-    ]
+    forward = [Case(op, square, dtype, axis) for op in ("sum", "sum_squares", "max") for axis in (None, -1, 0)]
     return [*forward, Case("mean", short, dtype), Case("max", short, dtype), Case("mean", short, dtype, 0)]
 
 
 def _gradients(shape, dtype):
-    return [
-        Case(f"{op}_grad", shape, dtype, axis) for op in ("sum", "sum_squares", "max") for axis in (-1, 0)
-    ]
+    return [Case(f"{op}_grad", shape, dtype, axis) for op in ("sum", "sum_squares", "max") for axis in (-1, 0)]
 
 
 def _losses(rows, dtype):
@@ -101,26 +97,13 @@ def fixed(suite, device):
             *(Case("sum", (4096, 4096), F32, a) for a in (None, 0)),
         ],
         "reduction_grads": _gradients(wide, BF16),
-        "dropout": [
-            Case("dropout", wide, BF16),
-            Case("dropout_grad", wide, BF16),
-            Case("dropout", wide, F32),
-        ],
+        "dropout": [Case("dropout", wide, BF16), Case("dropout_grad", wide, BF16), Case("dropout", wide, F32)],
         "fused": [*_losses(4096, BF16), Case("causal_attention", (8, 16, 2048, 2048), BF16)],
         "lengths": [Case("softmax", ((1 << 27) // n, n), BF16) for n in _lengths(22)],
     }[suite]
 
 
-FIXED = (
-    "softmax",
-    "softmax_grad",
-    "logsumexp",
-    "reductions",
-    "reduction_grads",
-    "dropout",
-    "fused",
-    "lengths",
-)
+FIXED = ("softmax", "softmax_grad", "logsumexp", "reductions", "reduction_grads", "dropout", "fused", "lengths")
 
 
 def _lengths(top):
@@ -143,9 +126,7 @@ def seeded(count, seed, device):
         if position > 0.65 and not op.startswith(("softmax_dropout", "token_logprobs")):
             inner = int(2 ** rng.uniform(0, math.log2(rows))) + 1 if position > 0.8 else rows
             inner = -(-inner // 8) * 8 if rng.random() < 0.5 else inner
-            shape, axis = (
-                ((max(rows // inner, 1), length, inner), 1) if position > 0.8 else ((length, inner), 0)
-            )
+            shape, axis = ((max(rows // inner, 1), length, inner), 1) if position > 0.8 else ((length, inner), 0)
         view = str(rng.choice(["", "sliced", "transposed"], p=[0.8, 0.1, 0.1]))
         cases.append(Case(op, shape, dtype, axis, view))
     return cases

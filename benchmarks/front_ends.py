@@ -29,10 +29,7 @@ def compare(device, title, calls, rounds=3):
 
 
 def report(title, figures, unit):
-    print(
-        f"{title}: " + ", ".join(f"{name} {figure:.1f} {unit}" for name, figure in figures.items()),
-        flush=True,
-    )
+    print(f"{title}: " + ", ".join(f"{name} {figure:.1f} {unit}" for name, figure in figures.items()), flush=True)
     return {title: figures}
 
 
@@ -49,21 +46,13 @@ def small_calls(device):
     calls = {"torch.softmax": lambda: torch.softmax(x, -1), "ops on a tensor": lambda: ops.softmax(x)}
     if device == "cpu":
         array = x.numpy()
-        calls |= {
-            "ops on NumPy": lambda: ops.softmax(array),
-            "SciPy": lambda: scipy.special.softmax(array, -1),
-        }
+        calls |= {"ops on NumPy": lambda: ops.softmax(array), "SciPy": lambda: scipy.special.softmax(array, -1)}
         calls |= {"polyops.scipy": lambda: polyops.scipy.softmax(array, -1)}
     results = compare(device, "softmax 8x128", calls)
-    for name, argument, upstream in (
-        ("softmax", -1, x),
-        ("dropout", 0.1, x),
-        ("cross_entropy", labels, None),
-    ):
+    for name, argument, upstream in (("softmax", -1, x), ("dropout", 0.1, x), ("cross_entropy", labels, None)):
         libraries = {"PyTorch": functional, "polyops.torch": polyops.torch}
         calls = {
-            key: with_backward(getattr(one, name), x, argument, upstream=upstream)
-            for key, one in libraries.items()
+            key: with_backward(getattr(one, name), x, argument, upstream=upstream) for key, one in libraries.items()
         }
         results |= compare(device, f"{name} 8x128 with backward", calls)
     return results
@@ -71,10 +60,7 @@ def small_calls(device):
 
 def large_calls(device, rows):
     x = torch.randn(rows, 4096, device=device)
-    leaf, array = (
-        x.detach().requires_grad_(),
-        x.numpy() if device == "cpu" else __import__("cupy").from_dlpack(x),
-    )
+    leaf, array = (x.detach().requires_grad_(), x.numpy() if device == "cpu" else __import__("cupy").from_dlpack(x))
     calls = {
         "ops": lambda: ops.softmax(x),
         "polyops.torch": lambda: polyops.torch.softmax(x, -1),
@@ -89,23 +75,17 @@ def large_calls(device, rows):
 
 def loss_under_autograd(device):
     shape, dtype = ((4096, 128256), torch.bfloat16) if device == "cuda" else ((128, 128256), torch.float32)
-    logits, labels = (
-        torch.randn(shape, dtype=dtype, device=device),
-        torch.randint(shape[1], shape[:1], device=device),
-    )
+    logits, labels = (torch.randn(shape, dtype=dtype, device=device), torch.randint(shape[1], shape[:1], device=device))
 
     def plain(x, labels):
         return functional.cross_entropy(x.float(), labels)
 
     calls = {"PyTorch": with_backward(plain, logits, labels)}
-    calls |= (
-        {"torch.compile": with_backward(torch.compile(plain), logits, labels)} if device == "cuda" else {}
-    )
+    calls |= {"torch.compile": with_backward(torch.compile(plain), logits, labels)} if device == "cuda" else {}
     calls["polyops.torch"] = with_backward(polyops.torch.cross_entropy, logits, labels)
     # Only an intermediate may be overwritten. `_Intermediate` stands in for the layer that would make it.
     calls["overwriting"] = with_backward(
-        lambda x: polyops.torch.cross_entropy(_Intermediate.apply(x), labels, overwrite_logits=True),
-        logits.clone(),
+        lambda x: polyops.torch.cross_entropy(_Intermediate.apply(x), labels, overwrite_logits=True), logits.clone()
     )
     return compare(device, "cross_entropy {}x{} with backward".format(*shape), calls)
 
@@ -163,9 +143,7 @@ polyops.ops.softmax(x)
 print(imported - start, time.perf_counter() - ready)"""
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "POLYOPS_CACHE_DIR": cache}
-        cold, warm = (
-            subprocess.check_output([sys.executable, "-c", code], env=environment).split() for _ in range(2)
-        )
+        cold, warm = (subprocess.check_output([sys.executable, "-c", code], env=environment).split() for _ in range(2))
     seconds = {"import": warm[0], "first call": cold[1], "first call in a second process": warm[1]}
     return report("start-up", {name: 1e3 * float(value) for name, value in seconds.items()}, "ms")
 

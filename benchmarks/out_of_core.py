@@ -103,9 +103,7 @@ def run(
     """The measurements and the result, which is None if the job kept exhausting a worker's memory."""
     settings = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.CRITICAL}
     with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, memory_limit=options.memory_limit, **settings
-        ) as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit=options.memory_limit, **settings) as cluster,
         Client(cluster) as client,
     ):
         for worker in client.nthreads():
@@ -167,9 +165,7 @@ def time_jobs(chunks: int, options: argparse.Namespace) -> tuple[list[dict[str, 
     seconds, undisturbed = ours["softmax"]
     killed, result = run(JOBS["softmax"]["polyops"], x, options, kill_after=seconds / 2)
     killed["same_bits"] = np.array_equal(result, undisturbed)
-    print(
-        f"\nsoftmax with a worker killed midway: {killed['seconds']:.2f} s, same bits: {killed['same_bits']}"
-    )
+    print(f"\nsoftmax with a worker killed midway: {killed['seconds']:.2f} s, same bits: {killed['same_bits']}")
     print("threads that polyops started in the workers:", sum(row.get("polyops_threads", 0) for row in rows))
     return rows, killed
 
@@ -181,9 +177,7 @@ def count_bytes(rank: int, folder: str) -> None:
 
     import polyops.torch
 
-    os.environ["GLOO_SOCKET_IFNAME"] = next(
-        name for _, name in socket.if_nameindex() if name.startswith("lo")
-    )
+    os.environ["GLOO_SOCKET_IFNAME"] = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     dist.init_process_group("gloo", Path(folder, "rendezvous").as_uri(), world_size=2, rank=rank)
     rows = []
     for vocabulary in VOCABULARIES:
@@ -218,9 +212,7 @@ def measure_traffic() -> list[dict[str, int]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gigabytes", type=float, default=8, help="the array's size")
     parser.add_argument("--memory-limit", default="1.5GB", help="of each worker")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each job, of which the median counts")

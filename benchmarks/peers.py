@@ -18,9 +18,7 @@ def _array_function(xp, special, case):
         return xp.sum(values, axis=axes, keepdims=True)
 
     def spread(dy):
-        return dy.reshape(
-            [1 if axis is None or d == axis % len(case.shape) else n for d, n in enumerate(case.shape)]
-        )
+        return dy.reshape([1 if axis is None or d == axis % len(case.shape) else n for d, n in enumerate(case.shape)])
 
     def extremum_grad(x, dy):
         ties = x == getattr(xp, "a" + op[:3])(x, axis=axes, keepdims=True)
@@ -58,9 +56,7 @@ def torch_attention(x, causal):
 
 def torch_function(case, compiled=False):
     axis, op = case.axis, case.op
-    build = (
-        (lambda function: torch.compile(function, dynamic=False)) if compiled else lambda function: function
-    )
+    build = (lambda function: torch.compile(function, dynamic=False)) if compiled else lambda function: function
 
     def widened(x):  # as training code does, for a loss in float32
         return x.float() if x.itemsize == 2 else x
@@ -93,9 +89,7 @@ def torch_function(case, compiled=False):
             False,
         )
     if op == "causal_attention":
-        return differentiated(
-            lambda x, _: functional.dropout(torch_attention(x, True), RATIO), lambda _, dy: dy, True
-        )
+        return differentiated(lambda x, _: functional.dropout(torch_attention(x, True), RATIO), lambda _, dy: dy, True)
     own = {
         "softmax_grad": lambda y, dy: torch._softmax_backward_data(dy, y, axis, y.dtype),
         "log_softmax_grad": lambda y, dy: torch._log_softmax_backward_data(dy, y, axis, y.dtype),
@@ -180,14 +174,10 @@ def onnx_function(case):
         constants = [helper.make_tensor("axes", helper.TensorProto.INT64, [len(axes)], axes)]
         node = helper.make_node("Reduce" + reductions[case.op], ["x", "axes"], ["y"], keepdims=0)
     elif case.op in ("softmax", "log_softmax"):
-        node = helper.make_node(
-            "Softmax" if case.op == "softmax" else "LogSoftmax", ["x"], ["y"], axis=case.axis
-        )
+        node = helper.make_node("Softmax" if case.op == "softmax" else "LogSoftmax", ["x"], ["y"], axis=case.axis)
     else:
         return None
-    ends = [
-        [helper.make_tensor_value_info(name, kind, shape)] for name, shape in (("x", case.shape), ("y", None))
-    ]
+    ends = [[helper.make_tensor_value_info(name, kind, shape)] for name, shape in (("x", case.shape), ("y", None))]
     graph = helper.make_graph([node], case.op, *ends, constants)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
     options = onnxruntime.SessionOptions()

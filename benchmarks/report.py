@@ -25,9 +25,7 @@ def _figure(us):
 
 
 def row(record, rate, names):
-    times = [
-        _figure(record["us"].get(name)) or "wrong" * (name in record["error"]) for name in ("polyops", *names)
-    ]
+    times = [_figure(record["us"].get(name)) or "wrong" * (name in record["error"]) for name in ("polyops", *names)]
     return f"| {case_of(record)} | {share_of_floor(record, rate):.0%} | {' | '.join(times)} |"
 
 
@@ -37,20 +35,14 @@ def table(records, rate, names):
 
 
 def summary(records, rate, names):
-    speedups = {
-        name: [r["us"][name] / r["us"]["polyops"] for r in records if name in r["us"]] for name in names
-    }
+    speedups = {name: [r["us"][name] / r["us"]["polyops"] for r in records if name in r["us"]] for name in names}
     speedups["the best of them"] = [best[1] / r["us"]["polyops"] for r in records if (best := best_peer(r))]
     lines = ["| speed against | cases | geometric mean | median | lowest |", "|---|---|---|---|---|"]
     for name, ratios in speedups.items():
         if ratios:
             figures = statistics.geometric_mean(ratios), statistics.median(ratios), min(ratios)
-            lines.append(
-                f"| {name} | {len(ratios)} | " + " | ".join(f"{figure:.2f}x" for figure in figures) + " |"
-            )
+            lines.append(f"| {name} | {len(ratios)} | " + " | ".join(f"{figure:.2f}x" for figure in figures) + " |")
     if shares := [share_of_floor(r, rate) for r in records if r["bytes"] >= LARGE_BYTES]:
         figures = statistics.geometric_mean(shares), statistics.median(shares), min(shares)
-        lines.append(
-            f"| the copy rate, from 64 MB | {len(shares)} | " + " | ".join(f"{f:.0%}" for f in figures) + " |"
-        )
+        lines.append(f"| the copy rate, from 64 MB | {len(shares)} | " + " | ".join(f"{f:.0%}" for f in figures) + " |")
     return lines

@@ -48,14 +48,10 @@ def _to_tensor(array, device):
 
 def _contender(name, case, device):
     if name == "polyops":
-        return Contender(
-            workloads.with_polyops(case), _to_numpy if device == "cpu" else lambda tensor: tensor
-        )
+        return Contender(workloads.with_polyops(case), _to_numpy if device == "cpu" else lambda tensor: tensor)
     if name in ("PyTorch", "torch.compile"):
         torch.compiler.reset()
-        return Contender(
-            peers.torch_function(case, name != "PyTorch"), capturable=case.op not in peers.NEEDS_AUTOGRAD
-        )
+        return Contender(peers.torch_function(case, name != "PyTorch"), capturable=case.op not in peers.NEEDS_AUTOGRAD)
     if name == "cuDNN":
         has_op = case.op.removesuffix("_grad") in ("softmax", "log_softmax")
         return Contender(workloads.with_polyops(case, "cudnn") if has_op else None)

@@ -1,5 +1,6 @@
 """Microseconds per call: the median of several measurements, after a warm-up."""
 
+import itertools
 import statistics
 import time
 
@@ -45,15 +46,11 @@ def replayed(call, sets):
         graph.replay()
         mark.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(marks, marks[1:], strict=False)) * 1e3 / count
+    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1e3 / count
 
 
 def copy_rate(device):
     """Bytes read and written per microsecond by a plain copy that is far larger than any cache."""
     source = torch.rand(1 << 28 if device == "cuda" else 1 << 27, device=device)
     target = torch.zeros_like(source)
-    return (
-        2
-        * source.nbytes
-        / (queued if device == "cuda" else wall)(lambda number: target.copy_(source), seconds=0.2)
-    )
+    return 2 * source.nbytes / (queued if device == "cuda" else wall)(lambda number: target.copy_(source), seconds=0.2)

@@ -25,9 +25,7 @@ def bytes_moved(case):
     per_row = max(ITEMSIZE[case.dtype], 4) + 8 if "entropy" in case.op or "token" in case.op else 0
     if not per_row and case.op.removesuffix("_grad") in _READS_ONLY:
         per_row = ITEMSIZE[case.dtype]
-    return (reads + (case.op not in _READS_ONLY)) * case.input_bytes + per_row * math.prod(
-        case.shape
-    ) // case.length
+    return (reads + (case.op not in _READS_ONLY)) * case.input_bytes + per_row * math.prod(case.shape) // case.length
 
 
 def inputs(case, device):
@@ -35,9 +33,7 @@ def inputs(case, device):
 
     def elements():
         if case.view == "transposed":
-            return torch.randn(case.shape[::-1], dtype=dtype, device=device).permute(
-                *reversed(range(len(case.shape)))
-            )
+            return torch.randn(case.shape[::-1], dtype=dtype, device=device).permute(*reversed(range(len(case.shape))))
         padded = (*case.shape[:-1], case.shape[-1] + 3 * (case.view == "sliced"))
         return torch.randn(padded, dtype=dtype, device=device)[..., : case.shape[-1]]
 
@@ -67,10 +63,9 @@ def with_polyops(case, backend=None):
         "softmax_dropout": lambda x: ops.softmax_dropout(x, RATIO, seed=1)[0],
         "softmax_dropout_grad": lambda x, dy: ops.softmax_dropout_grad(x, dy, mask),
         "causal_attention": attention,
+        "cross_entropy": lambda x, labels: ops.cross_entropy(x, labels, axis),
         "cross_entropy_grad": lambda x, labels: ops.cross_entropy_grad(x, labels, peers.LOSS_SCALE, axis),
-        "cross_entropy_and_grad": lambda x, labels: ops.cross_entropy_and_grad(
-            x, labels, axis, dy=peers.LOSS_SCALE
-        ),
+        "cross_entropy_and_grad": lambda x, labels: ops.cross_entropy_and_grad(x, labels, axis, dy=peers.LOSS_SCALE),
         "token_logprobs": lambda x, ids: ops.token_logprobs(x, ids, return_entropy=True),
         "token_logprobs_grad": lambda x, ids: ops.token_logprobs_grad(x, ids, 1.0),
     }
@@ -97,9 +92,7 @@ def checker(case, arrays):
             y = torch.softmax(x, -1)
             return y * (rest[0] * kept - (y * rest[0] * kept).sum(-1, keepdim=True))
         # Each library has its own pattern: take it from the result, and check its rate.
-        plain = (
-            x if case.op.startswith("dropout") else peers.torch_attention(x, case.op == "causal_attention")
-        )
+        plain = x if case.op.startswith("dropout") else peers.torch_attention(x, case.op == "causal_attention")
         kept, visible = results[0] != 0, plain.abs() > 1e-6
         count = float(visible.sum())
         if abs(float((kept & visible).sum()) - (1 - RATIO) * count) > 0.01 * count + 3 * count**0.5:

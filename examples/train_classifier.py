@@ -37,9 +37,7 @@ class Network:
     def __init__(self, place: Callable[[np.ndarray], Any], seed: int) -> None:
         rng = np.random.default_rng(seed)
         shapes_and_scales = [((2, HIDDEN), 2), (HIDDEN, 1), ((HIDDEN, CLASSES), 0.1), (CLASSES, 0)]
-        self.parameters = [
-            place(np.float32(rng.normal(0, scale, shape))) for shape, scale in shapes_and_scales
-        ]
+        self.parameters = [place(np.float32(rng.normal(0, scale, shape))) for shape, scale in shapes_and_scales]
         self.dropout, self.log_softmax = layers.Dropout(DROPOUT, seed=seed), layers.Softmax("log")
 
     def forward(self, x: Any, training: bool) -> Any:

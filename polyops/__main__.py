@@ -44,10 +44,7 @@ def main() -> int:
         result, microseconds = _measure(x, kernel.device, kernel.backend)
         relative_error = np.max(abs(result / expected - 1))
         agree &= bool(relative_error <= _BOUND)
-        print(
-            label,
-            f"{microseconds:8.1f} us {2e-3 * x.nbytes / microseconds:7.1f} GB/s  error {relative_error:.1e}",
-        )
+        print(label, f"{microseconds:8.1f} us {2e-3 * x.nbytes / microseconds:7.1f} GB/s  error {relative_error:.1e}")
     for problem in registry.plugin_errors.values():
         print(" ", problem)
     print("the usable backends agree" if agree else "THE BACKENDS DISAGREE")

@@ -26,9 +26,7 @@ _plans: dict[Hashable, Plan] = {}
 registry.on_change.append(_plans.clear)
 
 
-def dispatch(
-    request: tuple[Any, ...], arrays: tuple[Any, ...], out: Any, scalars: tuple[Any, ...] = ()
-) -> Any:
+def dispatch(request: tuple[Any, ...], arrays: tuple[Any, ...], out: Any, scalars: tuple[Any, ...] = ()) -> Any:
     """Runs a `Request`, and returns its result or a tuple of them."""
     try:
         # The axis is the first option, and 1.0 must not get the plan for 1.
@@ -51,9 +49,7 @@ def dispatch(
 def _is_immutable(option: Any) -> bool:
     if isinstance(option, tuple):
         return all(map(_is_immutable, option))
-    return (
-        isinstance(option, _IMMUTABLE) or (type(option).__module__, type(option).__name__) in _TORCH_CONSTANTS
-    )
+    return isinstance(option, _IMMUTABLE) or (type(option).__module__, type(option).__name__) in _TORCH_CONSTANTS
 
 
 _TORCH_CONSTANTS = {("torch", "dtype"), ("torch", "device")}

@@ -28,9 +28,7 @@ class _Layer:
     def backward(self, dy: Array) -> Array:
         """The gradient for the latest `forward` that has had none. If `dy` is refused, that one still waits."""
         if not self.kept:
-            raise StateError(
-                f"{type(self).__name__}.backward: no forward call with training=True is waiting for it"
-            )
+            raise StateError(f"{type(self).__name__}.backward: no forward call with training=True is waiting for it")
         dx = self._gradient(self.kept[-1], dy)
         self.kept.pop()
         return dx
@@ -57,12 +55,7 @@ class Softmax(_Layer):
     """
 
     def __init__(
-        self,
-        algorithm: str = "accurate",
-        axis: Axis = -1,
-        *,
-        device: str | None = None,
-        backend: str | None = None,
+        self, algorithm: str = "accurate", axis: Axis = -1, *, device: str | None = None, backend: str | None = None
     ) -> None:
         super().__init__(device, backend)
         with naming("Softmax"):
@@ -76,9 +69,7 @@ class Softmax(_Layer):
         return y
 
     def _gradient(self, kept: Any, dy: Array) -> Array:
-        return ops.softmax_grad(
-            kept, dy, self.axis, algorithm=self.algorithm, device=self.device, backend=self.backend
-        )
+        return ops.softmax_grad(kept, dy, self.axis, algorithm=self.algorithm, device=self.device, backend=self.backend)
 
 
 class Dropout(_Layer):
@@ -94,12 +85,7 @@ class Dropout(_Layer):
     """
 
     def __init__(
-        self,
-        ratio: float = 0.5,
-        seed: int | None = None,
-        *,
-        device: str | None = None,
-        backend: str | None = None,
+        self, ratio: float = 0.5, seed: int | None = None, *, device: str | None = None, backend: str | None = None
     ) -> None:
         super().__init__(device, backend)
         with naming("Dropout"):
@@ -110,14 +96,10 @@ class Dropout(_Layer):
     def forward(self, x: Array, training: bool = True) -> Array:
         """`x` with the next pattern applied. With `training=False` it is copied, and nothing is kept."""
         if training and library_of(x).is_capturing(x):
-            raise StateError(
-                "Dropout.forward: a CUDA graph would replay one pattern for ever; use ops.dropout"
-            )
+            raise StateError("Dropout.forward: a CUDA graph would replay one pattern for ever; use ops.dropout")
         digest = hashlib.blake2b(struct.pack("<QQ", self.seed, self.calls), digest_size=8).digest()
         seed = int.from_bytes(digest, "little")
-        y, mask = ops.dropout(
-            x, self.ratio, seed=seed, training=training, device=self.device, backend=self.backend
-        )
+        y, mask = ops.dropout(x, self.ratio, seed=seed, training=training, device=self.device, backend=self.backend)
         if training:
             self.kept.append(mask)
             self.calls += 1

@@ -54,9 +54,7 @@ class DropoutMask:
         """Booleans of the input's shape, True where it was kept: NumPy's, or of the kind and device of `like`."""
         kept = np.ones(self.shape, bool)
         if self.training and kept.size:
-            ones = np.broadcast_to(
-                np.ones((), self.reserve.dtype if self.reserve else np.float16), self.shape
-            )
+            ones = np.broadcast_to(np.ones((), self.reserve.dtype if self.reserve else np.float16), self.shape)
             seed_array, scalars = self.kernel_arguments()
             backend = "cudnn" if self.reserve else "numba"
             device = self.reserve.device if self.reserve else None
@@ -77,9 +75,7 @@ class DropoutMask:
 def checked_state(kind: str, state: dict[str, Any]) -> dict[str, Any]:
     """A pickled object's fields."""
     if state["version"] > FORMAT_VERSION:
-        raise ArgumentError(
-            f"this {kind} has format {state['version']}, from a newer polyops: upgrade to read it"
-        )
+        raise ArgumentError(f"this {kind} has format {state['version']}, from a newer polyops: upgrade to read it")
     return {name: value for name, value in state.items() if name != "version"}
 
 
@@ -106,23 +102,15 @@ def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, b
         if backend == "cudnn" and offset:
             raise ArgumentError(f"backend 'cudnn' takes no offset, but got offset={offset}")
         if backend == "cudnn" and not isinstance(seed, int):
-            raise ArgumentError(
-                "backend 'cudnn' seeds from the host: it takes no array as seed, and no graph capture"
-            )
-    return DropoutMask(
-        (), ratio, seed, offset, training, CudnnReserve() if backend == "cudnn" and training else None
-    )
+            raise ArgumentError("backend 'cudnn' seeds from the host: it takes no array as seed, and no graph capture")
+    return DropoutMask((), ratio, seed, offset, training, CudnnReserve() if backend == "cudnn" and training else None)
 
 
 def gradient_backend(op: str, mask: Any, backend: Any) -> Any:
     """The backend that can draw this mask's pattern."""
     if not isinstance(mask, DropoutMask):
-        raise ArgumentTypeError(
-            f"{op}: mask must be the DropoutMask from the forward op, not a {type(mask).__name__}"
-        )
+        raise ArgumentTypeError(f"{op}: mask must be the DropoutMask from the forward op, not a {type(mask).__name__}")
     if mask.training and backend is not None and (backend == "cudnn") != (mask.reserve is not None):
         origin = "cudnn" if mask.reserve else "numba"
-        raise ArgumentError(
-            f"{op}: backend={backend!r} cannot draw the pattern of a mask from backend {origin!r}"
-        )
+        raise ArgumentError(f"{op}: backend={backend!r} cannot draw the pattern of a mask from backend {origin!r}")
     return "cudnn" if mask.reserve else backend

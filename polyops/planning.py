@@ -76,7 +76,8 @@ def _writing_to(problem: Problem, out: Any, library: Library, home: str) -> Prob
     own = library_of(out)
     if own is not library or own.device(out) != home:
         raise ArgumentTypeError(
-            f"out must be a {library.name} array on {home}, as the result is, not a {own.name} array on {own.device(out)}"
+            f"out must be a {library.name} array on {home}, as the result is, "
+            f"not a {own.name} array on {own.device(out)}"
         )
     results, info = list(problem.results), library.info(out)
     wanted = results[problem.out_position].info
@@ -112,10 +113,7 @@ def _converting(request: Request) -> Plan:
     """For lists, JAX arrays, swapped bytes and the like."""
 
     def plan(arrays: Arrays, out: Any, scalars: Arrays) -> Any:
-        library, direct = (
-            library_of(arrays[0]),
-            [None if a is None else library_of(a).direct(a) for a in arrays],
-        )
+        library, direct = (library_of(arrays[0]), [None if a is None else library_of(a).direct(a) for a in arrays])
         if out is not None and not library_of(out).is_direct(out):
             # Checked as any `out` is, by standing in a direct copy.
             stand_in = library_of(out).direct(out)
@@ -137,9 +135,7 @@ def _moving(request: Request, working: Library, place: str, out_position: int) -
         library = library_of(arrays[0])
         home = library.device(arrays[0])
         first = moved(arrays[0], working, place)
-        rest = (
-            None if array is None else moved(array, working, working.device(first)) for array in arrays[1:]
-        )
+        rest = (None if array is None else moved(array, working, working.device(first)) for array in arrays[1:])
         if first is arrays[0]:
             return dispatch(request, (first, *rest), out, scalars)
         results = dispatch(request, (first, *rest), None, scalars)
@@ -180,9 +176,7 @@ def _direct(
     request: Request, problem: Problem, selection: Selection, library: Library, device: str, has_out: bool
 ) -> Plan:
     launch = _launch(problem, selection, library, device)
-    allocators = [
-        library.allocator(result.info.shape, result.info.dtype, device) for result in problem.results
-    ]
+    allocators = [library.allocator(result.info.shape, result.info.dtype, device) for result in problem.results]
     sources, position = [operand.source or 0 for operand in problem.inputs], problem.out_position
 
     def general(arrays: Arrays, out: Any, scalars: Arrays) -> Any:
@@ -215,11 +209,7 @@ def _guarding_out(request: Request, problem: Problem, library: Library, plan: Pl
         start, stop = shapes.byte_span(*operand.info[:2], operand.info.dtype.itemsize)
         alike = (
             (operand.role, operand.info.shape, operand.info.dtype.itemsize)
-            == (
-                result.role,
-                problem.shape,
-                result.info.dtype.itemsize,
-            )
+            == (result.role, problem.shape, result.info.dtype.itemsize)
             and result.role.name == "ELEMENT"
             and problem.strides_of(operand) == problem.strides_of(result)
         )

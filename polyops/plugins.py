@@ -113,17 +113,7 @@ def register_kernel(
 
         prepare = functools.partial(_prepare, function, device, backend, last_axis_only)
         registry.add_kernel(
-            Kernel(
-                op,
-                device,
-                backend,
-                names,
-                priority,
-                prepare,
-                last_axis_only,
-                any_library=False,
-                supports=refusal,
-            )
+            Kernel(op, device, backend, names, priority, prepare, last_axis_only, any_library=False, supports=refusal)
         )
         return function
 
@@ -190,9 +180,7 @@ def _prepare(
         # The function may write a result before it has read all its input, so it never gets the two as one.
         fresh = [
             library.allocator(result.info.shape, result.info.dtype, place)()
-            if any(
-                math.prod(a.shape) and library.address(a) == library.address(array) for a in arrays[:count]
-            )
+            if any(math.prod(a.shape) and library.address(a) == library.address(array) for a in arrays[:count])
             else array
             for result, array in zip(problem.results, arrays[count:], strict=True)
         ]

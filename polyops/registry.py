@@ -75,9 +75,7 @@ class Kernel:
         who = f"backend {self.backend!r} on {self.device}"
         if dtypes.name_of(problem.dtype) not in self.dtypes:
             taken = ", ".join(self.dtypes)
-            return ArgumentTypeError(
-                f"{who} does not take dtype {dtypes.name_of(problem.dtype)}, only {taken}"
-            )
+            return ArgumentTypeError(f"{who} does not take dtype {dtypes.name_of(problem.dtype)}, only {taken}")
         try:
             if self.last_axis_only:
                 shapes.require_last_axis(who, problem.axes, problem.shape)
@@ -116,9 +114,7 @@ def add_kernel(kernel: Kernel) -> None:
     _check_op("register_kernel", kernel.op)
     key = (kernel.op, kernel.device, kernel.backend)
     if key in _kernels:
-        raise ArgumentError(
-            "register_kernel: {!r} is already registered for device {!r}, backend {!r}".format(*key)
-        )
+        raise ArgumentError("register_kernel: {!r} is already registered for device {!r}, backend {!r}".format(*key))
     _kernels[key] = kernel
     forget_plans()
 
@@ -170,9 +166,7 @@ def kernels(op: str | None = None) -> list[Kernel]:
     _load_plugins()
     if op is not None:
         _check_op("kernels", op)
-    rows = [
-        kernel for kernel in tuple(_kernels.values()) if kernel.op == op or (op is None and kernel.op in OPS)
-    ]
+    rows = [kernel for kernel in tuple(_kernels.values()) if kernel.op == op or (op is None and kernel.op in OPS)]
     return sorted(rows, key=lambda kernel: -kernel.priority)
 
 
@@ -182,9 +176,7 @@ def find_device(name: Any) -> Device:
     parts = re.fullmatch(r"(\w+)(?::([0-9]+))?", name) if isinstance(name, str) else None
     if parts is None or parts[1] not in known:
         problems = "".join(f"; {error}" for error in plugin_errors.values())
-        raise ArgumentError(
-            f"device={name!r} is not registered; the devices are {', '.join(known)}{problems}"
-        )
+        raise ArgumentError(f"device={name!r} is not registered; the devices are {', '.join(known)}{problems}")
     device = known[parts[1]]
     if parts[2] and not device.why_absent() and int(parts[2]) >= device.count():
         raise ArgumentError(f"device={name!r} does not exist: this machine has {device.count()} of that kind")

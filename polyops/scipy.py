@@ -44,9 +44,7 @@ def log_softmax(x: Array, axis: Axis = None) -> Array:
     return ops.log_softmax(x, axis)
 
 
-def logsumexp(
-    a: Array, axis: Axis = None, b: Array = None, keepdims: bool = False, return_sign: bool = False
-) -> Any:
+def logsumexp(a: Array, axis: Axis = None, b: Array = None, keepdims: bool = False, return_sign: bool = False) -> Any:
     """log(sum(b * exp(a))) over `axis`, which by default is the whole array.
 
     `a` and `b` broadcast against each other, and the result has their common float dtype. An element under

@@ -77,11 +77,7 @@ def select(problem: Problem, home: str, device: Any, backend: Any) -> Selection:
     if chosen is None and backend is not None:
         raise ArgumentError(f"backend={backend!r} has no kernel for this op on device {wanted!r}")
     if chosen is None:
-        why = (
-            registry.find_device(wanted).why_absent()
-            or "; ".join(reasons.values())
-            or "it has no kernel for this op"
-        )
+        why = registry.find_device(wanted).why_absent() or "; ".join(reasons.values()) or "it has no kernel for this op"
         fallback = f"device {wanted!r} cannot run this call: {why}"
         chosen, wanted = first_able("cpu"), "cpu"
         if chosen is None:

@@ -55,9 +55,7 @@ def contiguous_strides(shape: Shape, itemsize: int) -> Shape:
 def broadcast_strides(name: str, shape: Shape, strides: Shape, target: Shape) -> Shape:
     """The strides that read an array of `shape` as one of shape `target`."""
     missing = len(target) - len(shape)
-    if missing < 0 or any(
-        size not in (1, wanted) for size, wanted in zip(shape, target[missing:], strict=True)
-    ):
+    if missing < 0 or any(size not in (1, wanted) for size, wanted in zip(shape, target[missing:], strict=True)):
         raise ArgumentError(f"{name} has shape {shape}, which does not broadcast to {target}")
     return (0,) * missing + tuple(0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
 
@@ -74,9 +72,7 @@ def may_overlap_itself(shape: Shape, strides: Shape, itemsize: int) -> bool:
     if 0 in shape:
         return False
     covered = itemsize
-    for step, size in sorted(
-        (abs(step), size) for size, step in zip(shape, strides, strict=True) if size > 1
-    ):
+    for step, size in sorted((abs(step), size) for size, step in zip(shape, strides, strict=True) if size > 1):
         if step < covered:
             return True
         covered += (size - 1) * step

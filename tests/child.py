@@ -11,11 +11,7 @@ PRELUDE = "import numpy as np, polyops\nfrom polyops import ops\n"
 
 def start(code, prefix=(), **environment):
     path = os.pathsep.join([str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH", "")])
-    variables = {
-        **os.environ,
-        "PYTHONPATH": path,
-        **{name: str(value) for name, value in environment.items()},
-    }
+    variables = {**os.environ, "PYTHONPATH": path, **{name: str(value) for name, value in environment.items()}}
     command = [*prefix, sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
     return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 

@@ -17,9 +17,7 @@ def problem_of(case, monkeypatch):
     problems, select = [], planning.select
     arrays, keywords = case.arguments(np.asarray)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            planning, "select", lambda problem, *rest: problems.append(problem) or select(problem, *rest)
-        )
+        patch.setattr(planning, "select", lambda problem, *rest: problems.append(problem) or select(problem, *rest))
         explain(case.op, *arrays, **keywords)
     return problems[-1]
 
@@ -41,10 +39,7 @@ def work_of(op, shape, axis, dtype):
 
 def cuda_schedule(chip):
     return lambda work: (
-        [
-            (g.spec.kernel, g.spec.layout.lanes, g.spec.team, g.cluster > 8)
-            for g in cuda.plan_for(work, chip).grids[:1]
-        ]
+        [(g.spec.kernel, g.spec.layout.lanes, g.spec.team, g.cluster > 8) for g in cuda.plan_for(work, chip).grids[:1]]
         + [len(cuda.plan_for(work, chip).grids)]
     )
 

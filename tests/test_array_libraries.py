@@ -78,9 +78,7 @@ def test_jax_rules(home):
     jax = pytest.importorskip("jax")
     x, integers = place(X, "jax", home), place(np.int32([[1, 2], [3, 5]]), "jax", home)
     for name in ("sum", "mean", "max"):
-        assert_array_equal(
-            getattr(ops, name)(integers, 1), getattr(jax.numpy, name)(integers, 1), strict=True
-        )
+        assert_array_equal(getattr(ops, name)(integers, 1), getattr(jax.numpy, name)(integers, 1), strict=True)
     with pytest.raises(polyops.ArgumentError, match="immutable"):
         ops.softmax(x, out=x)
     for transform in (jax.jit, jax.vmap, jax.grad):
@@ -177,12 +175,10 @@ def test_losses_never_wait_for_the_gpu():
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # capture fails at any synchronisation
         loss, _ = ops.cross_entropy_and_grad(x, labels, weight=x[0].abs(), label_smoothing=0.1)
         ops.token_logprobs(x, labels, return_entropy=True)
+        ops.token_logprobs_grad(x, labels, 1.0)
     graph.replay()
     assert_close(
-        loss,
-        reference.cross_entropy(
-            np.float64(X), np.arange(6), weight=abs(np.float64(X[0])), label_smoothing=0.1
-        ),
+        loss, reference.cross_entropy(np.float64(X), np.arange(6), weight=abs(np.float64(X[0])), label_smoothing=0.1)
     )
 
 

@@ -230,9 +230,7 @@ SOURCES = {
     "random": lambda: da.random.default_rng(0).normal(size=(6, 12), chunks=(3, 4)),
     "sliced": lambda: da.from_array(normal(8, 12), (2, 6))[1:7].rechunk((3, 4)),
     "centred": lambda: (x := da.from_array(normal(12, 6), (4, 3)).T) - x.mean(axis=0),
-    "delayed": lambda: da.hstack(
-        [da.from_delayed(dask.delayed(normal)(6, 4), (6, 4), FLOAT32) * i for i in range(3)]
-    ),
+    "delayed": lambda: da.hstack([da.from_delayed(dask.delayed(normal)(6, 4), (6, 4), FLOAT32) * i for i in range(3)]),
     "persisted": lambda: da.from_array(normal(6, 12), (3, 4)).persist(),
     "from persisted": lambda: (da.from_array(normal(6, 12), (3, 4)) + 1).persist() * 2,
     "shuffled": lambda: da.from_array(normal(6, 12), (1, 12)).rechunk((6, 4), method="p2p") * 2,
@@ -243,11 +241,7 @@ SOURCES = {
 def cluster_client():
     with (
         LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            memory_limit="1 GiB",
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, memory_limit="1 GiB"
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
@@ -284,9 +278,7 @@ def test_one_row_larger_than_the_workers_memory(client):
 
     width, count = 1 << 22, 160  # 2.5 GiB
     heights = np.linspace(-3, 3, count, dtype=FLOAT32)
-    x = da.map_blocks(
-        lambda block_id=None: np.full(width, heights[block_id]), chunks=((width,) * count,), meta=heights
-    )
+    x = da.map_blocks(lambda block_id=None: np.full(width, heights[block_id]), chunks=((width,) * count,), meta=heights)
     assert_close(ops.softmax(x)[::width].compute() * width, softmax_of(heights))
     assert not any(client.run(spilled).values())
 

@@ -40,9 +40,7 @@ def test_a_second_process_needs_no_compiler(tmp_path):
     assert child.run(FIRST_CALL, POLYOPS_CACHE_DIR=tmp_path, NUMBA_CPU_NAME="generic") == "1 True"
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda entry: entry[:-1], lambda entry: b"", lambda entry: entry[:-1] + b"?"]
-)
+@pytest.mark.parametrize("damage", [lambda entry: entry[:-1], lambda entry: b"", lambda entry: entry[:-1] + b"?"])
 def test_a_damaged_entry_is_replaced(fetch, tmp_path, damage):
     assert (fetch(), fetch()) == (True, False)
     (entry,) = (tmp_path / "kernels").iterdir()

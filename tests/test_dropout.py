@@ -48,10 +48,7 @@ def test_seed_zero_draws_the_halves_of_philox_first_block(numba_backend):
     ],
 )
 def test_pinned_patterns(numba_backend, ratio, seed, offset, pattern):
-    assert (
-        np.packbits(kept(numba_backend, ONES[:64], ratio, seed=seed, offset=offset)).tobytes().hex()
-        == pattern
-    )
+    assert np.packbits(kept(numba_backend, ONES[:64], ratio, seed=seed, offset=offset)).tobytes().hex() == pattern
 
 
 @pytest.mark.parametrize("offset", [0, 3, 2**32 - 1001, 2**35 - 1000, 2**64 - 5003])
@@ -67,13 +64,7 @@ def test_pattern_ignores_layout_and_dtype(numba_backend, shape):
         reference.dropout_pattern(shape, 0.5, 1),
         numba_backend.place(np.ones((2 * shape[0], shape[1]), np.float32)),
     )
-    for x in (
-        ones[: shape[0]],
-        ones[: shape[0]].copy("F"),
-        ones[::2],
-        ones[::2].astype(np.float16),
-        ones[::-2, ::-1],
-    ):
+    for x in (ones[: shape[0]], ones[: shape[0]].copy("F"), ones[::2], ones[::2].astype(np.float16), ones[::-2, ::-1]):
         y, mask = ops.dropout(x, 0.5, seed=1)
         assert_array_equal((y != 0).tolist(), expected)
         assert_array_equal(mask.to_array(), expected)

@@ -13,9 +13,7 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 
 def run(name, *arguments):
     variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}  # the polyops that is under test
-    done = subprocess.run(
-        [sys.executable, EXAMPLES / name, *arguments], env=variables, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, EXAMPLES / name, *arguments], env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "FallbackWarning" not in done.stderr
     return done.stdout

@@ -57,9 +57,7 @@ def test_large_offset(any_backend):
     assert_allclose(any_backend(ops.softmax, x), 1 / 3, 1e-6)
     if any_backend.name == "numba":
         assert_allclose(any_backend(ops.log_softmax, x), -1.098612, 1e-6)
-        assert_allclose(
-            any_backend(ops.cross_entropy_grad, x, np.array([0]), 1.0), [[-2 / 3, 1 / 3, 1 / 3]], 1e-6
-        )
+        assert_allclose(any_backend(ops.cross_entropy_grad, x, np.array([0]), 1.0), [[-2 / 3, 1 / 3, 1 / 3]], 1e-6)
 
 
 def test_scale_applies_after_the_maximum_is_subtracted(numba_backend):
@@ -101,9 +99,7 @@ def test_operands_aligned_differently(numba_backend, dtype, length):
     y, dy = np.random.default_rng(0).random((2, 2, length)).astype(dtype)
 
     def shifted(array, shift):
-        return numba_backend.place(np.concatenate([np.zeros(shift, dtype), array.ravel()]))[shift:].reshape(
-            y.shape
-        )
+        return numba_backend.place(np.concatenate([np.zeros(shift, dtype), array.ravel()]))[shift:].reshape(y.shape)
 
     aligned = numba_backend(ops.softmax_grad, y, dy)
     assert_close(aligned, reference.softmax_grad(np.float64(y), np.float64(dy)))
@@ -120,14 +116,11 @@ def test_a_plan_is_not_reused_wrongly(any_backend):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"),
-    [((200_000, 2), 0), ((200_000, 32), 0), ((2, 8191), 1), ((3, 47), 1), ((3, 1_000_003), 1)],
+    ("shape", "axis"), [((200_000, 2), 0), ((200_000, 32), 0), ((2, 8191), 1), ((3, 47), 1), ((3, 1_000_003), 1)]
 )
 @pytest.mark.parametrize("value", [0.1, 0.7, 1.9])
 def test_sums_do_not_drift(numba_backend, shape, axis, value):
-    assert_allclose(
-        numba_backend(ops.sum, np.full(shape, value, f32), axis), shape[axis] * float(f32(value)), 1e-6
-    )
+    assert_allclose(numba_backend(ops.sum, np.full(shape, value, f32), axis), shape[axis] * float(f32(value)), 1e-6)
 
 
 def test_sum_past_float32_integers(numba_backend):
@@ -206,16 +199,10 @@ def test_every_sixteen_bit_value_is_read_and_rounded_exactly(numba_backend, dtyp
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64"])
 @pytest.mark.parametrize("axis", [0, None])
 def test_integers_never_pass_through_floats(numba_backend, dtype, axis):
-    x = (
-        np.random.default_rng(0)
-        .integers(0, 256, (50, 33 * 8), np.uint8)
-        .view(dtype if dtype != "bool" else "u1")
-    )
+    x = np.random.default_rng(0).integers(0, 256, (50, 33 * 8), np.uint8).view(dtype if dtype != "bool" else "u1")
     x = x > 100 if dtype == "bool" else x
     for name in ("sum", "max", "min"):
-        assert_array_equal(
-            numba_backend(getattr(ops, name), x, axis), getattr(np, name)(x, axis), strict=True
-        )
+        assert_array_equal(numba_backend(getattr(ops, name), x, axis), getattr(np, name)(x, axis), strict=True)
     exact = np.sum(x.astype(object), axis) / (x.size if axis is None else len(x))
     assert_allclose(numba_backend(ops.mean, x, axis), np.float64(exact), 1e-15)
 

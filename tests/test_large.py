@@ -33,9 +33,7 @@ def is_everywhere(array, value):
 def test_more_than_two_to_the_32_elements(numba_backend, axis):
     x = zeros(numba_backend, (65537, 65536))
     x[-1, -1] = 12
-    assert_allclose(
-        to_numpy(ops.logsumexp(x, axis, dtype="float32"))[-1], np.log(x.shape[axis] - 1 + np.exp(12)), 1e-5
-    )
+    assert_allclose(to_numpy(ops.logsumexp(x, axis, dtype="float32"))[-1], np.log(x.shape[axis] - 1 + np.exp(12)), 1e-5)
     assert ops.max(x) == ops.sum(x) == 12
     ops.softmax(x, axis, out=x)
     assert is_everywhere(x[:-1, :-1], 2**-16)

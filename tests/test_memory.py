@@ -39,13 +39,9 @@ def test_no_vector_crosses_the_end_of_an_array(op, request):
         for shape, axis in shapes:
             for at_end in (True, False) if takes_axis(op, shape, axis) else ():
                 case = make_case(op, shape, axis, np.dtype(dtype), rng, options=True)
-                arrays, keywords = case.arguments(
-                    lambda array, end=at_end: against_unreadable_page(array, end)
-                )
+                arrays, keywords = case.arguments(lambda array, end=at_end: against_unreadable_page(array, end))
                 results = getattr(ops, op)(*arrays, **keywords)
-                result = (
-                    results[int(op == "cross_entropy_and_grad")] if isinstance(results, tuple) else results
-                )
+                result = results[int(op == "cross_entropy_and_grad")] if isinstance(results, tuple) else results
                 out = against_unreadable_page(np.zeros_like(result), at_end)
                 check_results(case, getattr(ops, op)(*arrays, **keywords, out=out))
 
@@ -84,10 +80,7 @@ def test_masks_and_shifted_logits_are_read_in_place(numba_backend):
         lambda: ops.softmax_dropout(logits, 0.1, where=where),
     ):
         assert peak_extra_bytes(call, numba_backend) < logits.nbytes / 100
-    assert (
-        peak_extra_bytes(lambda: ops.cross_entropy_and_grad(logits, labels, out=logits)[0], numba_backend)
-        < 1 << 20
-    )
+    assert peak_extra_bytes(lambda: ops.cross_entropy_and_grad(logits, labels, out=logits)[0], numba_backend) < 1 << 20
 
 
 @pytest.mark.parametrize("keep", [lambda y: y[1:], lambda y: y.reshape(-1)[::2].view(np.int32), memoryview])
@@ -150,7 +143,8 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
                 ops.softmax(buffer[: rows * length].reshape(rows, length), **{any_backend.keywords})
             gc.collect()
             pool = None if isinstance(buffer, np.ndarray) else __import__("cupy").get_default_memory_pool()
-            return np.array([resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, pool.total_bytes() if pool else 0])
+            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            return np.array([host, pool.total_bytes() if pool else 0])
 
         early = used(20_000)
         print(*used(100_000) - early)

@@ -107,9 +107,7 @@ def test_caffe2_dropout(any_backend, is_test):
 @pytest.mark.parametrize("is_test", [0, 1])
 def test_caffe2_dropout_grad(any_backend, is_test):
     y, mask = any_backend(ops.dropout, X, 0.25, seed=1, training=not is_test)
-    assert_close(
-        any_backend(ops.dropout_grad, DY, mask), exactly(DY64 if is_test else DY64 * (y != 0) / 0.75)
-    )
+    assert_close(any_backend(ops.dropout_grad, DY, mask), exactly(DY64 if is_test else DY64 * (y != 0) / 0.75))
 
 
 @pytest.mark.parametrize("algorithm", ["accurate", "fast", "log"])
@@ -141,16 +139,13 @@ def test_paddle_softmax_grad(any_backend, axis):
 
 
 @pytest.mark.parametrize(
-    ("op", "kernel", "arrays"),
-    [("softmax", plain_softmax, [X]), ("softmax_grad", plain_softmax_grad, [X, DY])],
+    ("op", "kernel", "arrays"), [("softmax", plain_softmax, [X]), ("softmax_grad", plain_softmax_grad, [X, DY])]
 )
 def test_paddle_last_axis_only_xpu_registration(op, kernel, arrays):
     polyops.register_device("xpu")
     register(op, kernel, dtypes=["float32"], last_axis_only=True)
     call = getattr(ops, op)
     for axis in (-1, X.ndim - 1):
-        assert_close(
-            call(*arrays, axis, device="xpu"), getattr(reference, op)(*map(np.float64, arrays), axis)
-        )
+        assert_close(call(*arrays, axis, device="xpu"), getattr(reference, op)(*map(np.float64, arrays), axis))
     with pytest.raises(polyops.AxisError, match=r"last axis, but got axis=1 of shape \(3, 4, 5\)"):
         call(*arrays, 1, backend="vendor")

@@ -21,9 +21,7 @@ def marks(kernel):
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
     [
-        pytest.param(
-            kernel, dtype, id=f"{kernel.op}-{kernel.device}-{kernel.backend}-{dtype}", marks=marks(kernel)
-        )
+        pytest.param(kernel, dtype, id=f"{kernel.op}-{kernel.device}-{kernel.backend}-{dtype}", marks=marks(kernel))
         for kernel in BUILT_IN
         for dtype in kernel.dtypes
         if dtype in BOUNDS
@@ -66,8 +64,7 @@ def test_gradient_agrees_with_finite_differences(kernel):
 
     def objective(point):
         return sum(
-            (np.where(np.isfinite(y), y, 0) * dy).sum()
-            for y, dy in zip(forward(point)[0], upstream, strict=True)
+            (np.where(np.isfinite(y), y, 0) * dy).sum() for y, dy in zip(forward(point)[0], upstream, strict=True)
         )
 
     for _ in range(3):

@@ -29,17 +29,7 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugin")
     source = shutil.copytree(SOURCE, folder / "source")  # building writes into the source folder
     offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        *offline,
-        "--target",
-        folder / "site",
-        source,
-    ]
+    command = [sys.executable, "-m", "pip", "install", "--quiet", *offline, "--target", folder / "site", source]
     subprocess.run(command, check=True)
     return folder / "site"
 

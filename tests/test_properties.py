@@ -20,9 +20,7 @@ SENTINEL = 55
 
 def draw_shape(rng):
     rank = rng.choice([0, 1, 2, 3, 4], p=[0.02, 0.13, 0.45, 0.3, 0.1])
-    shape = [
-        int(rng.choice(LENGTHS)) if rng.random() < 0.6 else int(rng.integers(1, 300)) for _ in range(rank)
-    ]
+    shape = [int(rng.choice(LENGTHS)) if rng.random() < 0.6 else int(rng.integers(1, 300)) for _ in range(rank)]
     while math.prod(shape) > 50_000:
         shape[rng.integers(rank)] = int(rng.integers(1, 20))
     if not rank or rng.random() < 0.1:
@@ -51,9 +49,7 @@ class Views:
         def view(buffer):
             whole = buffer[offset : offset + math.prod(sizes)].reshape(sizes)
             stepped = whole[(*(slice(None, None, step) for step in steps), ...)]
-            return stepped[(*(slice(array.shape[d]) for d in order), ...)].transpose(
-                np.argsort(order).tolist()
-            )
+            return stepped[(*(slice(array.shape[d]) for d in order), ...)].transpose(np.argsort(order).tolist())
 
         self.host = np.full(offset + math.prod(sizes) + 9, SENTINEL).astype(array.dtype)
         view(self.host)[...] = array
@@ -82,9 +78,7 @@ def check_random_call(op, backend, seed, draw):
         shape, axis = draw_shape(rng)
     takes_integers = op in ("softmax", "logsumexp", "mean", "dropout", "cross_entropy")
     kinds = [*dtypes.FLOATS, dtypes.FLOAT32] + [dtypes.INT32] * takes_integers
-    case = make_case(
-        op, shape, axis, dtypes.to_numpy(kinds[rng.integers(len(kinds))]), values, bool(rng.integers(2))
-    )
+    case = make_case(op, shape, axis, dtypes.to_numpy(kinds[rng.integers(len(kinds))]), values, bool(rng.integers(2)))
     add_special_values(case, values)
     views = Views(rng, backend)
     arrays, keywords = case.arguments(views, **backend.keywords)

@@ -30,9 +30,7 @@ def xpu():
 def test_kernel_may_come_before_its_device_and_stays_callable():
     seen = []
 
-    @polyops.register_kernel(
-        "softmax", device="xpu", backend="vendor", dtypes=["float32"], last_axis_only=True
-    )
+    @polyops.register_kernel("softmax", device="xpu", backend="vendor", dtypes=["float32"], last_axis_only=True)
     def softmax(x, out, *, algorithm):
         seen.append((x.shape, out.shape, algorithm))
         plain_softmax(x, out)
@@ -45,14 +43,7 @@ def test_kernel_may_come_before_its_device_and_stays_callable():
 
 @pytest.mark.parametrize(
     ("axis", "shape"),
-    [
-        (0, (1, 2, 15)),
-        (-2, (2, 3, 5)),
-        (2, (6, 5, 1)),
-        ((2, 1), (2, 15, 1)),
-        ((0, 2), (1, 10, 3)),
-        (None, (1, 30, 1)),
-    ],
+    [(0, (1, 2, 15)), (-2, (2, 3, 5)), (2, (6, 5, 1)), ((2, 1), (2, 15, 1)), ((0, 2), (1, 10, 3)), (None, (1, 30, 1))],
 )
 @pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1), (2, 1, 0)])
 def test_kernel_gets_contiguous_outer_n_inner_arrays(xpu, axis, shape, order):
@@ -139,8 +130,7 @@ def test_bad_arguments_never_reach_a_kernel_and_read_alike_on_every_backend(xpu,
 
 
 @pytest.mark.parametrize(
-    ("op", "kernel", "arrays"),
-    [("softmax", plain_softmax, [X]), ("softmax_grad", plain_softmax_grad, [X, X])],
+    ("op", "kernel", "arrays"), [("softmax", plain_softmax, [X]), ("softmax_grad", plain_softmax_grad, [X, X])]
 )
 def test_last_axis_only(xpu, op, kernel, arrays):
     register(op, kernel, last_axis_only=True)
@@ -189,9 +179,7 @@ def test_call_that_a_kernel_cannot_take_falls_back_or_raises_if_it_is_named(xpu,
     seen = register_spy(dtypes=["float16", np.float32], supports=supports)
     with pytest.warns(polyops.FallbackWarning, match=reason):
         found = ops.softmax(x, device="xpu", **keywords)
-    assert_softmax(
-        found, x, **{name: v for name, v in keywords.items() if name not in ("dtype", "algorithm")}
-    )
+    assert_softmax(found, x, **{name: v for name, v in keywords.items() if name not in ("dtype", "algorithm")})
     with pytest.raises(polyops.PolyopsError, match=reason):
         ops.softmax(x, device="xpu", backend="vendor", **keywords)
     assert not seen
@@ -236,12 +224,7 @@ def test_devices_lists_the_usable_ones():
 def test_kernels_lists_built_in_and_added_rows_by_priority():
     register(dtypes=[np.float32], last_axis_only=True, priority=70)
     rows = polyops.kernels("softmax")
-    assert [f"{row.device} {row.backend}" for row in rows] == [
-        "cpu numba",
-        "cuda numba",
-        "xpu vendor",
-        "cuda cudnn",
-    ]
+    assert [f"{row.device} {row.backend}" for row in rows] == ["cpu numba", "cuda numba", "xpu vendor", "cuda cudnn"]
     assert (rows[2].op, rows[2].dtypes, rows[2].last_axis_only) == ("softmax", ("float32",), True)
     assert {row.op for row in polyops.kernels()} == set(ops.__all__)
 
@@ -297,11 +280,7 @@ def test_explain_leaves_pytorchs_generator_alone(op):
 
 def test_duplicates_raise_and_leave_the_first_in_place(xpu):
     seen = register_spy()
-    for again in (
-        register,
-        lambda: register(device="cpu", backend="numba"),
-        lambda: polyops.register_device("xpu"),
-    ):
+    for again in (register, lambda: register(device="cpu", backend="numba"), lambda: polyops.register_device("xpu")):
         with pytest.raises(ValueError, match="already registered"):
             again()
     ops.softmax(X, device="xpu")

@@ -28,9 +28,7 @@ def xpu():
 def test_absent_device_warns_at_each_call_with_the_reason_the_cure_and_the_callers_line():
     polyops.register_device("xpu", available=False)
     seen = register_spy()
-    with pytest.warns(
-        polyops.FallbackWarning, match="softmax: .*'xpu'.*not available.*device='cpu'"
-    ) as caught:
+    with pytest.warns(polyops.FallbackWarning, match="softmax: .*'xpu'.*not available.*device='cpu'") as caught:
         for _ in range(2):
             assert_softmax(ops.softmax(X, device="xpu"))
     assert ([warning.filename for warning in caught], seen) == ([__file__] * 2, [])

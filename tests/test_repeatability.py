@@ -17,9 +17,7 @@ OPS = ["softmax", "log_softmax", "softmax_grad", "sum", "cross_entropy_grad"]
 def test_a_rows_bits_do_not_depend_on_its_batch(numba_backend, op, length):
     rows = 37 if length < 5000 else 5
     for dtype in [np.float32] + [np.float16] * (numba_backend.device == "cuda"):
-        arrays = make_case(op, (rows, length), -1, np.dtype(dtype), np.random.default_rng(0), False).arrays[
-            :2
-        ]
+        arrays = make_case(op, (rows, length), -1, np.dtype(dtype), np.random.default_rng(0), False).arrays[:2]
         arrays = [numba_backend.place(array) for array in arrays]
         extras = {"dy": 1.0, "reduction": "none"} if op.startswith("cross") else {}
 
@@ -35,9 +33,9 @@ def test_a_rows_bits_do_not_depend_on_its_batch(numba_backend, op, length):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(("shape", "axis"), [((1, 200_003), -1), ((3, 50_001), -1), ((9000, 40), 0)])
 def test_bits_do_not_depend_on_the_thread_count(op, shape, axis):
-    arrays, keywords = make_case(
-        op, shape, axis, np.dtype("float32"), np.random.default_rng(0), False
-    ).arguments(np.asarray)
+    arrays, keywords = make_case(op, shape, axis, np.dtype("float32"), np.random.default_rng(0), False).arguments(
+        np.asarray
+    )
     results = []
     try:
         for threads in (1, 2, 3, 8):

@@ -58,8 +58,7 @@ def chip(request, monkeypatch):
 @pytest.mark.parametrize("op", KINDS)
 @pytest.mark.parametrize(
     ("dtype", "lengths"),
-    [("bfloat16", kind) for kind in ALONG]
-    + [("float32", "vectors"), ("float32", "odd"), ("float64", "vectors")],
+    [("bfloat16", kind) for kind in ALONG] + [("float32", "vectors"), ("float32", "odd"), ("float64", "vectors")],
 )
 def test_cuda_row_schedule_edges(op, dtype, lengths, chip):
     shapes = edge_shapes(op, dtype, cuda_schedule(chip), ALONG[lengths])
@@ -68,9 +67,7 @@ def test_cuda_row_schedule_edges(op, dtype, lengths, chip):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", KINDS[:3])
-@pytest.mark.parametrize(
-    ("dtype", "inner"), [("float16", 72), ("float32", 3), ("float32", 36), ("float64", 33)]
-)
+@pytest.mark.parametrize(("dtype", "inner"), [("float16", 72), ("float32", 3), ("float32", 36), ("float64", 33)])
 def test_cuda_column_schedule_edges(op, dtype, inner, chip):
     shapes = edge_shapes(op, dtype, cuda_schedule(chip), range(2, LONGEST // inner), inner)
     assert check_op(op, "cuda", "numba", dtype, shapes, options=[False]) == len(shapes) > 0

@@ -40,9 +40,7 @@ def assert_like_scipy(name, *arguments, **keywords):
 @pytest.mark.parametrize("name", NAMES)
 def test_signature_and_defaults_are_scipys(name):
     def parameters(module):
-        return [
-            (p.name, p.kind, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()
-        ]
+        return [(p.name, p.kind, p.default) for p in inspect.signature(getattr(module, name)).parameters.values()]
 
     assert parameters(drop_in) == parameters(special)
 
@@ -69,8 +67,7 @@ def test_kinds_of_input(name, x):
 
 @pytest.mark.parametrize("b", [None, 2.0])
 @pytest.mark.parametrize(
-    ("shape", "axis"),
-    [((), None), ((), 0), ((0,), None), ((0, 3), 0), ((0, 3), 1), ((2, 3), 1), ((2, 3), None)],
+    ("shape", "axis"), [((), None), ((), 0), ((0,), None), ((0, 3), 0), ((0, 3), 1), ((2, 3), 1), ((2, 3), None)]
 )
 @pytest.mark.parametrize("keepdims", [False, True])
 def test_logsumexp_shapes(shape, axis, keepdims, b):
@@ -214,11 +211,7 @@ def test_out_takes_the_result_and_not_the_sign():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (
-            lambda: drop_in.logsumexp([1, 2], b=[1, 2, 3]),
-            ValueError,
-            r"logsumexp: a has shape \(2,\) and b .*\(3,\)",
-        ),
+        (lambda: drop_in.logsumexp([1, 2], b=[1, 2, 3]), ValueError, r"logsumexp: a has shape \(2,\) and b .*\(3,\)"),
         (lambda: ops.logsumexp([1, 2], b=[[1], [2]]), ValueError, r"logsumexp: b has shape \(2, 1\)"),
         (lambda: drop_in.logsumexp([1, 2], b=[1j, 2]), TypeError, "logsumexp: b has dtype complex128"),
         (lambda: drop_in.logsumexp(1.0, b=["a"]), TypeError, "logsumexp: b has dtype"),

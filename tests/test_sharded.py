@@ -49,8 +49,7 @@ class Ranks:
         self.connections, ends = zip(*(context.Pipe() for _ in range(size)), strict=True)
         settings = (size, backend, device, (folder / "rendezvous").as_uri())
         self.processes = [
-            context.Process(target=serve, args=(rank, *settings, end), daemon=True)
-            for rank, end in enumerate(ends)
+            context.Process(target=serve, args=(rank, *settings, end), daemon=True) for rank, end in enumerate(ends)
         ]
         for process, end in zip(self.processes, ends, strict=True):
             process.start()
@@ -159,9 +158,7 @@ def compare_token_logprobs(device, split):
             upstream = rng.standard_normal((2, *ids.shape), np.float32) * np.isin([0, 1], used)[:, None, None]
             outputs, dy = [results[i] for i in used], [torch.tensor(upstream[i], device=device) for i in used]
             (gradient,) = torch.autograd.grad(outputs, shard, dy, retain_graph=True)
-            expected = reference.token_logprobs_grad(
-                whole, ids, *upstream.astype(np.float64), temperature=0.7
-            )
+            expected = reference.token_logprobs_grad(whole, ids, *upstream.astype(np.float64), temperature=0.7)
             assert_close(gradient, share_of(expected, np.s_[..., own]))
 
 
@@ -255,9 +252,7 @@ def make_mistakes(device):
         with pytest.raises(polyops.ArgumentError, match=f"cross_entropy: .*{message}"):
             polyops.torch.cross_entropy(logits, target, group=group, **keywords)
 
-    refused_or_nan(
-        f"holds {100 * size}, .* {100 * size} classes", shard, labels + 100 * size, class_offset=offset
-    )
+    refused_or_nan(f"holds {100 * size}, .* {100 * size} classes", shard, labels + 100 * size, class_offset=offset)
     refused_or_nan("hold 1 to 101", shard, labels, class_offset=offset + 1)
     refused_or_nan("weight", shard, labels, weight=shard.new_ones(100 * size + 1), class_offset=offset)
     if size > 1:

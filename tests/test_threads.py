@@ -85,9 +85,7 @@ def test_limit_from_the_environment(variable, count):
 
 
 def test_limit_set_through_numba():
-    assert (
-        child.run(THREADS_USED.format("import numba; numba.set_num_threads(2)"), NUMBA_NUM_THREADS=4) == "2 2"
-    )
+    assert child.run(THREADS_USED.format("import numba; numba.set_num_threads(2)"), NUMBA_NUM_THREADS=4) == "2 2"
 
 
 def test_a_bad_limit():

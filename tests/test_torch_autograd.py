@@ -66,9 +66,7 @@ def test_second_derivatives_are_right_or_refused(name):
         return
     result = CALLS[name](x := leaf(3, 5))
     with pytest.raises(polyops.StateError, match="second derivatives"):
-        torch.autograd.grad(
-            result[0].sum() if name == "token_entropy" else result.sum(), x, create_graph=True
-        )
+        torch.autograd.grad(result[0].sum() if name == "token_entropy" else result.sum(), x, create_graph=True)
 
 
 def test_a_float32_result_gives_a_gradient_in_the_input_dtype(device):
@@ -133,11 +131,7 @@ def test_a_gradient_of_zeros_without_memory():
 def test_grad_mode_is_read_at_each_call():
     x = leaf(3, 5)
     for call in (ops.softmax, lambda x: ops.cross_entropy(x, LABELS)):
-        for mode, recorded in [
-            (torch.enable_grad, True),
-            (torch.no_grad, False),
-            (torch.inference_mode, False),
-        ]:
+        for mode, recorded in [(torch.enable_grad, True), (torch.no_grad, False), (torch.inference_mode, False)]:
             with mode():
                 assert call(x).requires_grad == recorded
 
@@ -212,10 +206,7 @@ class Wrapper(torch.Tensor):
         (lambda call, x: call(torch._subclasses.FakeTensorMode().from_tensor(x)), "FakeTensor"),
         (_fake, "tracing"),
         (lambda call, x: torch.jit.trace(call, x), "tracing"),
-        (
-            lambda call, x: call(torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, dtype=x.dtype)),
-            "Wrapper",
-        ),
+        (lambda call, x: call(torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, dtype=x.dtype)), "Wrapper"),
         (_freed, "no memory"),
         (lambda call, x: call(x.to_sparse()), "sparse"),
         (lambda call, x: torch.autograd.functional.jacobian(call, x, vectorize=True), "batched"),
@@ -231,6 +222,4 @@ def test_a_tensor_that_kernels_cannot_read_is_refused(name, use, message):
 @pytest.mark.parametrize("return_sign", [False, True])
 def test_weighted_logsumexp(return_sign):
     x, b = torch.linspace(-2, 3, 12, dtype=torch.float64).reshape(3, 4), torch.tensor([1.0, 0.0, -0.2, 2.0])
-    assert torch.autograd.gradcheck(
-        lambda x: ops.logsumexp(x, 1, b=b, return_sign=return_sign), x.requires_grad_()
-    )
+    assert torch.autograd.gradcheck(lambda x: ops.logsumexp(x, 1, b=b, return_sign=return_sign), x.requires_grad_())

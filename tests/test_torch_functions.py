@@ -50,9 +50,7 @@ def test_signatures_are_pytorchs(name):
 
 
 def test_polyops_does_not_import_pytorch():
-    subprocess.run(
-        [sys.executable, "-c", "import polyops, sys; assert 'torch' not in sys.modules"], check=True
-    )
+    subprocess.run([sys.executable, "-c", "import polyops, sys; assert 'torch' not in sys.modules"], check=True)
 
 
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
@@ -73,8 +71,7 @@ def test_the_implicit_dim_is_pytorchs(shape):
 
 
 @pytest.mark.parametrize(
-    ("given", "asked"),
-    [(torch.bfloat16, torch.float32), (torch.float32, torch.float64), (torch.int64, torch.float32)],
+    ("given", "asked"), [(torch.bfloat16, torch.float32), (torch.float32, torch.float64), (torch.int64, torch.float32)]
 )
 def test_dtype_converts_the_input(given, asked):
     x = (3 * torch.randn(3, 5)).to(given)
@@ -149,9 +146,7 @@ def test_an_impossible_class_with_no_probability_costs_nothing():
     assert x.grad.tolist() == [pytest.approx([-0.5, 0.5, 0])]
 
 
-@pytest.mark.parametrize(
-    ("legacy", "reduction"), [({"size_average": False}, "sum"), ({"reduce": False}, "none")]
-)
+@pytest.mark.parametrize(("legacy", "reduction"), [({"size_average": False}, "sum"), ({"reduce": False}, "none")])
 def test_the_deprecated_reductions(legacy, reduction):
     x, labels = leaf(4, 5), torch.arange(4)
     with pytest.warns(UserWarning, match=reduction):

@@ -32,9 +32,7 @@ def on_host(x, labels):
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow), torch.float32]
-)
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow), torch.float32])
 @pytest.mark.parametrize(("reduction", "dy"), [("mean", 1.0), ("mean", 0.375), ("sum", -3.0), ("none", 2.0)])
 def test_logits_are_overwritten_only_on_request(overwrite, dtype, reduction, dy, device):
     x, logits, labels = batch(device, dtype)

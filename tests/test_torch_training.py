@@ -103,9 +103,7 @@ def test_compiled_dropout(checkpointed, compiled, device):
         def plain(x):
             return library.dropout(x), library.dropout(x.clone(), inplace=True)
 
-        return compiled(
-            (lambda x: checkpointing.checkpoint(plain, x, use_reentrant=False)) if checkpointed else plain
-        )
+        return compiled((lambda x: checkpointing.checkpoint(plain, x, use_reentrant=False)) if checkpointed else plain)
 
     def follows_manual_seed(function):
         patterns = [(torch.manual_seed(1), function(x)[0])[1] for _ in range(2)]
@@ -144,10 +142,7 @@ def test_opcheck(name, device):
         "softmax": ((x, 1, "log", None), (y, y, 1, "log")),
         "logsumexp": ((x, [1], False, None), (y, dy, [1], False)),
         "dropout": ((x, torch.tensor(7, device=device), 0.5), None),
-        "cross_entropy": (
-            (x, labels, weight, 1, -100, 0.1, "mean"),
-            (y, labels, weight, dy, 1, -100, 0.1, "none"),
-        ),
+        "cross_entropy": ((x, labels, weight, 1, -100, 0.1, "mean"), (y, labels, weight, dy, 1, -100, 0.1, "none")),
         "token_logprobs": ((x, labels, 0.5, -100, True), (y, labels, dy, dy, 0.5, -100)),
     }[name]
     reports = [torch.library.opcheck(getattr(torch.ops.polyops, name).default, forward)]

@@ -47,8 +47,6 @@ def softmax(x: Buffer, out: Buffer) -> None:
     out.memory[...] = weights / weights.sum(axis=1, keepdims=True)
 
 
-@polyops.register_kernel(
-    "softmax_grad", device="demo", backend="vendor", dtypes=["float32"], last_axis_only=True
-)
+@polyops.register_kernel("softmax_grad", device="demo", backend="vendor", dtypes=["float32"], last_axis_only=True)
 def softmax_grad(y: Buffer, dy: Buffer, out: Buffer) -> None:
     out.memory[...] = y.memory * (dy.memory - (dy.memory * y.memory).sum(axis=1, keepdims=True))

@@ -26,9 +26,7 @@ def named(module: str) -> Library:
 
 @functools.cache
 def library_for(kind: type) -> Library:
-    if issubclass(kind, np.ndarray) and not issubclass(
-        kind, np.ma.MaskedArray if kind is not np.ndarray else ()
-    ):
+    if issubclass(kind, np.ndarray) and not issubclass(kind, np.ma.MaskedArray if kind is not np.ndarray else ()):
         return numpy_arrays.LIBRARY
     for base in kind.__mro__:
         if module := _MODULES.get((base.__module__.partition(".")[0], base.__name__)):

@@ -55,10 +55,10 @@ class CupyArrays(Library):
         # A broadcast axis travels once.
         compact = array[tuple(slice(None, None if stride else 1) for stride in array.strides)]
         with cupy.cuda.Device(_ordinal(device)):
+            if not array.ndim:  # a fill waits for nothing, unlike a copy, and a CUDA graph can hold it
+                return cupy.full((), bits := array.view(f"i{array.itemsize}")[()], bits.dtype).view(array.dtype)
             uploaded = cupy.asarray(np.asarray(compact, order="C"))
-        return (
-            uploaded if uploaded.size == math.prod(array.shape) else cupy.broadcast_to(uploaded, array.shape)
-        )
+        return uploaded if uploaded.size == math.prod(array.shape) else cupy.broadcast_to(uploaded, array.shape)
 
     def from_dlpack(self, array: Any) -> Any:
         return cupy.from_dlpack(array)
@@ -76,9 +76,7 @@ class CupyArrays(Library):
 
     def fresh_seed(self, array: Any) -> Any:
         if self.is_capturing(array):
-            raise StateError(
-                "seed=None would freeze one pattern into the CUDA graph: pass a 0-d CuPy array as seed"
-            )
+            raise StateError("seed=None would freeze one pattern into the CUDA graph: pass a 0-d CuPy array as seed")
         return super().fresh_seed(array)
 
 

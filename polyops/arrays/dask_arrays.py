@@ -23,9 +23,7 @@ def _chunk_library(array: Any) -> Library:
     chunk = meta_from_array(array)
     library = library_of(chunk)
     if library.name not in ("NumPy", "CuPy") or not library.is_direct(meta_from_array(chunk, dtype=bool)):
-        raise ArgumentTypeError(
-            f"a Dask array must have NumPy or CuPy chunks, not {type(chunk).__name__} chunks"
-        )
+        raise ArgumentTypeError(f"a Dask array must have NumPy or CuPy chunks, not {type(chunk).__name__} chunks")
     return library
 
 
@@ -42,9 +40,7 @@ def _operand(array: Any) -> Any:
 
 def _refuse_unsupported(request: Request, out: Any) -> None:
     if out is not None:
-        raise ArgumentError(
-            "out= is not supported with Dask arrays: use the lazy result, or dask.array.store"
-        )
+        raise ArgumentError("out= is not supported with Dask arrays: use the lazy result, or dask.array.store")
     if request.backend not in (None, "numba"):
         raise ArgumentError(f"backend={request.backend!r} is not supported with Dask arrays, only 'numba'")
     device = device_name(request.device)

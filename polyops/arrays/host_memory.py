@@ -36,9 +36,7 @@ def _give_back(lease: _Lease) -> None:
 def _take(size: int) -> memoryview:
     passed_over: list[memoryview] = []
     try:
-        while (
-            not size <= len(block := _idle.pop()) <= size + size // 4
-        ):  # newest first: it may be in the cache
+        while not size <= len(block := _idle.pop()) <= size + size // 4:  # newest first: it may be in the cache
             passed_over.append(block)
     except IndexError:
         fresh = np.empty(size + _ALIGNMENT, np.uint8)

@@ -57,9 +57,7 @@ class JaxArrays(Library):
         if self.device(like) == "cpu":
             (device,) = like.devices()
             return jax.device_put(
-                np.asarray(result).astype(dtype, copy=False),
-                device if like.committed else None,
-                may_alias=True,
+                np.asarray(result).astype(dtype, copy=False), device if like.committed else None, may_alias=True
             )
         import cupy
 
@@ -73,9 +71,7 @@ class JaxArrays(Library):
     def from_host(self, array: np.ndarray, device: str) -> Any:
         kind, _, number = device.partition(":")
         places = jax.local_devices(backend=kind)
-        return jax.device_put(
-            array, next(p for p in places if not number or p.local_hardware_id == int(number))
-        )
+        return jax.device_put(array, next(p for p in places if not number or p.local_hardware_id == int(number)))
 
     def why_unwritable(self, array: Any) -> str | None:
         return "JAX arrays are immutable"

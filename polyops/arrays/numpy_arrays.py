@@ -4,7 +4,7 @@ import ctypes
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ def _address(array: np.ndarray, _header: int = object.__basicsize__) -> int:
 
 class NumpyArrays(Library):
     name = "NumPy"
-    signature = operator.attrgetter("shape", "strides", "dtype")
+    signature: Callable[[Any], Hashable] = operator.attrgetter("shape", "strides", "dtype")
     address = staticmethod(_address)
 
     def info(self, array: Any) -> ArrayInfo:

@@ -55,9 +55,7 @@ def _refuse_interception(tensor: Any) -> None:
     """Kernels work on addresses, so PyTorch sees nothing of what they do."""
     refuse_transforms(tensor)
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise ArgumentTypeError(
-            f"a {type(tensor).__name__} has no memory that a kernel can read: pass a plain tensor"
-        )
+        raise ArgumentTypeError(f"a {type(tensor).__name__} has no memory that a kernel can read: pass a plain tensor")
     if _is_jit_tracing() or any(torch._C._get_dispatch_mode(mode) is not None for mode in _TRACING_MODES):
         raise StateError("PyTorch is tracing, and would miss this call: use polyops.torch")
 
@@ -166,9 +164,13 @@ class TorchTensors(Library):
     def from_host(self, array: np.ndarray, device: str) -> Any:
         if dtypes.from_any(array.dtype) == dtypes.BFLOAT16:
             return self.from_host(array.view(np.int16), device).view(torch.bfloat16)
+        if not array.ndim:  # a fill waits for nothing, unlike a copy, and a CUDA graph can hold it
+            bits = array.view(f"i{array.itemsize}")
+            filled = torch.full((), int(bits), dtype=_torch_dtype(bits.dtype), device=device)
+            return filled.view(_torch_dtype(array.dtype))
         # A broadcast axis travels once. PyTorch has no read-only tensors and no negative strides.
-        compact = np.asarray(array[tuple(slice(None, None if stride else 1) for stride in array.strides)])
-        compact = np.require(compact, requirements=("C", "W", "A")) if compact.ndim else compact.copy()
+        compact = array[tuple(slice(None, None if stride else 1) for stride in array.strides)]
+        compact = np.require(compact, requirements=("C", "W", "A"))
         tensor = torch.from_numpy(compact).to(device, non_blocking=True)
         return tensor if tensor.shape == array.shape else tensor.expand(array.shape)
 

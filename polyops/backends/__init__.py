@@ -13,9 +13,7 @@ _NUMBA_PRIORITY, _CUDNN_PRIORITY = 100, 50
 
 
 def _lazy(module: str, function: str) -> Callable[..., Any]:
-    return lambda *arguments: getattr(importlib.import_module(f"polyops.backends.{module}"), function)(
-        *arguments
-    )
+    return lambda *arguments: getattr(importlib.import_module(f"polyops.backends.{module}"), function)(*arguments)
 
 
 def _cudnn_kernel(op: str, module: str, taken: tuple[str, ...], only_when_named: bool = False) -> Kernel:
@@ -36,9 +34,7 @@ def register_builtins() -> None:
     registry.add_device(Device("cpu"))
     registry.add_device(Device("cuda", _lazy("cuda.probe", "why_no_gpu"), _lazy("cuda.probe", "gpu_count")))
     for op in registry.OPS + registry.AUXILIARY_OPS:
-        registry.add_kernel(
-            Kernel(op, "cpu", "numba", _ALL_DTYPES, _NUMBA_PRIORITY, _lazy("cpu.launch", "prepare"))
-        )
+        registry.add_kernel(Kernel(op, "cpu", "numba", _ALL_DTYPES, _NUMBA_PRIORITY, _lazy("cpu.launch", "prepare")))
         prepare, why_unusable = _lazy("cuda.launch", "prepare"), _lazy("cuda.probe", "why_no_numba")
         registry.add_kernel(
             Kernel(op, "cuda", "numba", _ALL_DTYPES, _NUMBA_PRIORITY, prepare, why_unusable=why_unusable)
@@ -46,6 +42,4 @@ def register_builtins() -> None:
     for op in ("softmax", "softmax_grad", "log_softmax", "log_softmax_grad"):
         registry.add_kernel(_cudnn_kernel(op, "cudnn_softmax", _FLOATS))
     for op in ("dropout", "dropout_grad"):  # its pattern is its own, so it is never a silent substitute
-        registry.add_kernel(
-            _cudnn_kernel(op, "cudnn_dropout", ("float16", "float32", "float64"), only_when_named=True)
-        )
+        registry.add_kernel(_cudnn_kernel(op, "cudnn_dropout", ("float16", "float32", "float64"), only_when_named=True))

@@ -27,13 +27,9 @@ def directory() -> Path:
 def _fingerprint(compilers: tuple[str, ...]) -> bytes:
     """Changes with any source that kernels are made from, and with the compilers' versions."""
     package = Path(__file__).parent.parent
-    sources = sorted(
-        path for folder in ("lanes", "formulas", "backends") for path in package.glob(f"{folder}/**/*.py")
-    )
+    sources = sorted(path for folder in ("lanes", "formulas", "backends") for path in package.glob(f"{folder}/**/*.py"))
     versions = " ".join(map(importlib.metadata.version, compilers)).encode()
-    return hashlib.sha256(
-        b"".join(path.read_bytes() for path in [package / "dtypes.py", *sources]) + versions
-    ).digest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in [package / "dtypes.py", *sources]) + versions).digest()
 
 
 def _is_private(folder: Path) -> bool:

@@ -99,9 +99,7 @@ class Job:
 
     # Loads and stores. `live` has one lane for the whole vector, or one for each value.
 
-    def read_bits(
-        self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None
-    ) -> Value:
+    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
         bits, whole = operand.bits, live is None or live.lanes == 1
         if operand.lane_step is Step.ZERO or self.lanes == 1:
             return self.fetch(bits, self.address(operand, row, column), 1, None if live is None else live[0])
@@ -111,9 +109,7 @@ class Job:
 
     def gather(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
         addresses = enumerate(self.lane_addresses(operand, row, column))
-        return concatenate(
-            [self.fetch(operand.bits, at, 1, None if live is None else live[i]) for i, at in addresses]
-        )
+        return concatenate([self.fetch(operand.bits, at, 1, None if live is None else live[i]) for i, at in addresses])
 
     def write_bits(
         self, operand: Access, row: Values, column: Ramp | None, bits: Value, live: Value | None = None
@@ -134,11 +130,7 @@ class Job:
         assert dtype is not None
         if dtype == BOOL:
             return (bits != 0).astype(operand.read_as)
-        value = (
-            self.target.widen_half(bits, dtype)
-            if dtype in FLOATS and dtype.itemsize == 2
-            else bits.view(dtype)
-        )
+        value = self.target.widen_half(bits, dtype) if dtype in FLOATS and dtype.itemsize == 2 else bits.view(dtype)
         return value.astype(operand.read_as)
 
     def encode(self, operand: Access, value: Value) -> Value:
@@ -160,9 +152,7 @@ class Job:
         return concatenate(list(self.lane_addresses(operand, row, column)))
 
     def _look_up(self, operand: Access, addresses: Value) -> Value:
-        return self.decode(
-            operand, concatenate([self.fetch(operand.bits, at, 1, None) for at in addresses.split()])
-        )
+        return self.decode(operand, concatenate([self.fetch(operand.bits, at, 1, None) for at in addresses.split()]))
 
     # The formula's steps
 
@@ -197,9 +187,7 @@ class Job:
         """The element at the formula's `pick`, or 0 if that is not among this row's columns."""
         source, column = self.inputs[0], row.pick - row["@column"]
         inside = (column >= row.start) & (column < row.stop)
-        starts = (
-            concatenate(list(self.lane_addresses(source, row, None))) if self.layout.across else row["@x"]
-        )
+        starts = concatenate(list(self.lane_addresses(source, row, None))) if self.layout.across else row["@x"]
         offsets = where(inside, column, row.start) * self.word(f"{source.name}.column0")
         return where(inside, self._look_up(source, starts + offsets), 0)
 
@@ -208,9 +196,7 @@ class Job:
         return Values({operand.name: self.read_bits(operand, row, column, live) for operand in self.inputs})
 
     def view(self, row: Values, column: Ramp, loaded: Values) -> Values:
-        elements = {
-            operand.name: self.decode(operand, loaded[operand.name]) for operand in self.inputs if loaded
-        }
+        elements = {operand.name: self.decode(operand, loaded[operand.name]) for operand in self.inputs if loaded}
         indices = {operand.name: self._index(operand, row, column) for operand in self.indices}
         return self.scope(row, **elements, **indices)
 
@@ -244,9 +230,7 @@ class Job:
         return Values(row, **{"peak": peak, **self.formula.finish(self.scope(row), peak, sums)})
 
     def write_results(self, summary: Values, live: Value | None = None) -> None:
-        results = [
-            operand for operand in self.layout.operands if operand.role is Role.ROW and operand.written
-        ]
+        results = [operand for operand in self.layout.operands if operand.role is Role.ROW and operand.written]
         with when(constant(True, BOOL) if live is None else live):
             for operand in results:
                 bits = self.encode(operand, summary[operand.name].spread(self.row_lanes))

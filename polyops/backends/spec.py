@@ -88,28 +88,20 @@ def _access(walk: Walk, work: Work, lanes: int, loads_whole: Callable[[Walk], bo
         column_step = Step.ANY  # nothing to gain from a kernel of its own
     words = (walk.base, None if walk.start is None else f"{walk.name}.start")
     address_words = tuple(word for word in words if word)
-    return Access(
-        walk.name, walk.dtype, walk.read_as, walk.role, walk.written, address_words, lane_step, column_step
-    )
+    return Access(walk.name, walk.dtype, walk.read_as, walk.role, walk.written, address_words, lane_step, column_step)
 
 
 def bind(
-    work: Work,
-    lanes: int,
-    settings: Mapping[str, int],
-    loads_whole: Callable[[Walk], bool] = lambda walk: True,
+    work: Work, lanes: int, settings: Mapping[str, int], loads_whole: Callable[[Walk], bool] = lambda walk: True
 ) -> Binding:
     """`settings` are the schedule's own words. `loads_whole` says if a vector load suits an operand."""
     numbers = {"work.length": work.length, "work.span": work.span, **settings}
-    for owner in ("work", *work.walks):
-        name, source = ("work", work) if isinstance(owner, str) else (owner.name, owner)
-        numbers |= {f"{name}.row{d}": value for d, value in enumerate(source.rows)}
-        numbers |= {f"{name}.column{d}": value for d, value in enumerate(source.columns)}
+    extents = {"work": (work.rows, work.columns)} | {walk.name: (walk.rows, walk.columns) for walk in work.walks}
+    for name, (rows, columns) in extents.items():
+        numbers |= {f"{name}.row{d}": value for d, value in enumerate(rows)}
+        numbers |= {f"{name}.column{d}": value for d, value in enumerate(columns)}
     numbers |= {f"{walk.name}.start": walk.start for walk in work.walks if walk.start is not None}
-    fixed: dict[str, tuple[np.dtype, Any]] = {
-        **work.constants,
-        **{name: (INT64, n) for name, n in numbers.items()},
-    }
+    fixed: dict[str, tuple[np.dtype, Any]] = {**work.constants, **{name: (INT64, n) for name, n in numbers.items()}}
     layout = Layout(
         work.formula,
         tuple(_access(walk, work, lanes, loads_whole) for walk in work.walks),

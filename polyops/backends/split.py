@@ -10,7 +10,7 @@ from polyops.dtypes import INT64
 from polyops.formulas.base import Formula
 from polyops.formulas.stages import Emit, Measure, Merge, operand_name, statistics
 from polyops.problem import Role
-from polyops.shapes import Shape
+from polyops.shapes import Shape, ceil_div
 
 _ALIGNMENT = 256
 
@@ -39,7 +39,7 @@ def split(work: Work, part: int) -> Stages:
             strides = shapes.contiguous_strides(rows, dtype.itemsize)
             columns = (0,) * column_rank
             walks.append(Walk(name, dtype, dtype, Role.ROW, True, "@workspace", used, strides, columns))
-            used += -(-math.prod(rows) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+            used += ceil_div(math.prod(rows) * dtype.itemsize, _ALIGNMENT) * _ALIGNMENT
         return walks
 
     partials = allot("part", parted.rows, len(work.columns))
@@ -49,9 +49,7 @@ def split(work: Work, part: int) -> Stages:
 
     per_row = [replace(walk, columns=(0,)) for walk in work.walks if walk.role is not Role.ELEMENT]
     as_elements = [
-        replace(
-            w, role=Role.ELEMENT, written=False, rows=w.rows[:at] + w.rows[at + 1 :], columns=(w.rows[at],)
-        )
+        replace(w, role=Role.ELEMENT, written=False, rows=w.rows[:at] + w.rows[at + 1 :], columns=(w.rows[at],))
         for w in partials
     ]
     walks = (*as_elements, *per_row, *merged)

@@ -12,7 +12,7 @@ from polyops.dtypes import BOOL, FLOAT64, INT64, widened
 from polyops.formulas import formula_for, indices_for
 from polyops.formulas.base import Formula
 from polyops.problem import Problem, Role
-from polyops.shapes import Shape
+from polyops.shapes import Shape, ceil_div
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,8 @@ class Work:
 
         walks = [replace(walk, rows=inserted(walk.rows, 0)) for walk in self.walks]
         strides = inserted((0,) * len(self.rows), part)
-        walks.append(
-            Walk("part_start", None, INT64, Role.ROW, False, None, 0, strides, (0,) * len(self.columns))
-        )
-        return replace(self, walks=tuple(walks), rows=inserted(self.rows, -(-self.length // part)), part=part)
+        walks.append(Walk("part_start", None, INT64, Role.ROW, False, None, 0, strides, (0,) * len(self.columns)))
+        return replace(self, walks=tuple(walks), rows=inserted(self.rows, ceil_div(self.length, part)), part=part)
 
 
 Dimension = tuple[int, Shape]  # a size, and every operand's stride
@@ -115,9 +113,7 @@ def _walks(problem: Problem, formula: Formula) -> list[tuple[Walk, Shape]]:
 def _constants(problem: Problem, formula: Formula) -> dict[str, tuple[np.dtype, Any]]:
     real = problem.compute if problem.compute.kind == "f" else FLOAT64
     constants = formula.constants(problem.whole) | {
-        f"{operand.name}.step": operand.info.strides[0]
-        for operand in problem.inputs
-        if operand.role is Role.TABLE
+        f"{operand.name}.step": operand.info.strides[0] for operand in problem.inputs if operand.role is Role.TABLE
     }
     return {name: (real if isinstance(value, float) else INT64, value) for name, value in constants.items()}
 
@@ -143,9 +139,7 @@ def work_for(problem: Problem) -> Work:
     if elementwise and rows:
         columns = [rows.pop()]
     batch_invariant = shapes.is_last_axis(problem.axes, problem.shape)
-    across = bool(rows) and (
-        not columns or (not batch_invariant and distance(rows[-1]) < distance(columns[-1]))
-    )
+    across = bool(rows) and (not columns or (not batch_invariant and distance(rows[-1]) < distance(columns[-1])))
     single: list[Dimension] = [(1, (0,) * len(walks))]
     rows, columns = rows or single, columns or single
 

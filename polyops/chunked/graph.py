@@ -60,9 +60,7 @@ class _Builder:
     staged: Staged
     first: Array
 
-    def blocks(
-        self, function: Callable[..., Any], arrays: Sequence[Any], chunks: Chunks, dtype: np.dtype
-    ) -> Array:
+    def blocks(self, function: Callable[..., Any], arrays: Sequence[Any], chunks: Chunks, dtype: np.dtype) -> Array:
         meta = meta_from_array(self.first, dtype=dtypes.to_numpy(dtype))
         return da.map_blocks(function, *arrays, chunks=chunks, meta=meta, dtype=meta.dtype)
 
@@ -99,9 +97,7 @@ class _Builder:
         elements = {operand.name for operand in whole.inputs if operand.role is Role.ELEMENT}
         others = {name: array for name, array in operands.items() if name not in elements}
 
-        merged = self.stage(
-            tasks.measure_chunk, operands, self.row_chunks(self.first.numblocks, count), dtype
-        )
+        merged = self.stage(tasks.measure_chunk, operands, self.row_chunks(self.first.numblocks, count), dtype)
         while _parts(merged, whole.axes) > 1:
             joined = _joined(merged, whole.axes)
             chunks = self.row_chunks(joined.numblocks, count)

@@ -33,9 +33,7 @@ class Layer:
         whole = self.staged.whole
         if self.staged.formula.picks:
             name = "ids" if whole.op.startswith("token_logprobs") else "labels"
-            check_host_labels(
-                whole.op, name, whole, operands["labels"], whole.axes[0], whole.options["ignore_index"]
-            )
+            check_host_labels(whole.op, name, whole, operands["labels"], whole.axes[0], whole.options["ignore_index"])
 
     def packed(self, statistics: Named) -> Array:
         return np.concatenate(list(statistics.values()), self.staged.whole.axes[0])

@@ -54,9 +54,7 @@ def indices_for(problem: Problem, formula: Formula) -> dict[str, Index]:
         return indices
     stage, _, origin = problem.part
     return {
-        name: index._replace(
-            start=index.start + sum(a * b for a, b in zip(origin, index.strides, strict=True))
-        )
+        name: index._replace(start=index.start + sum(a * b for a, b in zip(origin, index.strides, strict=True)))
         for name, index in indices.items()
         # A merge's columns are parts, so it has only the indices of rows.
         if stage is not Stage.MERGE or not any(index.strides[axis] for axis in problem.axes)

@@ -19,11 +19,7 @@ class Labelled(Formula):
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         classes = problem.options.get("classes", problem.length)
-        return {
-            **super().constants(problem),
-            "ignore_index": problem.options["ignore_index"],
-            "classes": classes,
-        }
+        return {**super().constants(problem), "ignore_index": problem.options["ignore_index"], "classes": classes}
 
     def is_ignored(self, at: Values) -> Value:
         ignored = at.labels.astype(INT64) == at.ignore_index
@@ -90,9 +86,7 @@ class LabelledRows(Labelled, Logarithmic):
         """`gradient`, plus `at.on_label` at the label; or 0 in an ignored row, which may hold NaN."""
 
         def checked() -> Value:
-            return where(
-                self.is_ignored(at), 0, where(at.column == at.pick, gradient + at.on_label, gradient)
-            )
+            return where(self.is_ignored(at), 0, where(at.column == at.pick, gradient + at.on_label, gradient))
 
         if not isinstance(at.column, Ramp) or at.column.lanes == 1 or at.pick.lanes > 1:
             return checked()

@@ -41,9 +41,7 @@ def wide(dtype: np.dtype) -> np.dtype:
 
 def _named(formula: Formula, kind: str, peak: Value, sums: Sums) -> dict[str, Value]:
     names = ("peak", *_sum_names(formula))
-    return {
-        operand_name(formula, kind, name): value for name, value in zip(names, (peak, *sums), strict=True)
-    }
+    return {operand_name(formula, kind, name): value for name, value in zip(names, (peak, *sums), strict=True)}
 
 
 def _read(formula: Formula, kind: str, values: Values) -> tuple[Value, Sums]:

@@ -73,7 +73,4 @@ class WeightedLogSumExpGrad(Weighted):
         return self.kept(at, at.b * at.weight * at.inverse, 0)
 
 
-FORMULAS: dict[str, type[Weighted]] = {
-    "logsumexp": WeightedLogSumExp,
-    "logsumexp_grad": WeightedLogSumExpGrad,
-}
+FORMULAS: dict[str, type[Weighted]] = {"logsumexp": WeightedLogSumExp, "logsumexp_grad": WeightedLogSumExpGrad}

@@ -17,9 +17,7 @@ def real_array(name: str, info: ArrayInfo | None) -> ArrayInfo:
     if info is None:
         raise ArgumentTypeError(f"{name} must be an array, not None")
     if info.dtype not in dtypes.SUPPORTED:
-        raise ArgumentTypeError(
-            f"{name} has dtype {info.dtype}, but must hold real numbers of at most 64 bits"
-        )
+        raise ArgumentTypeError(f"{name} has dtype {info.dtype}, but must hold real numbers of at most 64 bits")
     return info
 
 
@@ -32,9 +30,7 @@ def chosen_dtype(dtype: Any, default: np.dtype, others: Collection[np.dtype]) ->
         raise ArgumentTypeError(f"dtype={dtype!r} is not a dtype") from None
     if chosen != default and chosen not in others:
         allowed = " or ".join(dict.fromkeys(map(dtypes.name_of, (default, *others))))
-        raise ArgumentTypeError(
-            f"dtype={dtypes.name_of(chosen)} is not possible for this input, only {allowed}"
-        )
+        raise ArgumentTypeError(f"dtype={dtypes.name_of(chosen)} is not possible for this input, only {allowed}")
     return chosen
 
 
@@ -45,9 +41,7 @@ def float_dtypes(first: ArrayInfo, dtype: Any) -> tuple[np.dtype, np.dtype]:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, numbers.Real) or (
-        getattr(value, "shape", None) == () and "complex" not in str(value.dtype)
-    ):
+    if isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and "complex" not in str(value.dtype)):
         return float(value)
     raise ArgumentTypeError(f"{name} must be a real number, not {value!r}")
 
@@ -85,9 +79,7 @@ def per_row(name: str, info: ArrayInfo | None, rows: Shape, source: int) -> Oper
     """An upstream gradient: one value for each row, or a scalar for all."""
     info = real_array(name, info)
     if info.shape not in (rows, ()):
-        raise ArgumentError(
-            f"{name} has shape {info.shape}, but must have the result's shape {rows} or be a scalar"
-        )
+        raise ArgumentError(f"{name} has shape {info.shape}, but must have the result's shape {rows} or be a scalar")
     return Operand(name, info, source, Role.ROW)
 
 
@@ -95,9 +87,7 @@ def mask(where: ArrayInfo | None, shape: Shape, source: int) -> tuple[Operand, .
     if where is None:
         return ()
     if where.dtype != dtypes.BOOL:
-        raise ArgumentTypeError(
-            f"where has dtype {dtypes.name_of(where.dtype)}, but must be boolean (True keeps)"
-        )
+        raise ArgumentTypeError(f"where has dtype {dtypes.name_of(where.dtype)}, but must be boolean (True keeps)")
     shapes.broadcast_strides("where", where.shape, where.strides, shape)
     return (Operand("where", where, source, exact=True, keyword=True),)
 

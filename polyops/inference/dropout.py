@@ -38,9 +38,7 @@ def _seeding(seed: ArrayInfo | None, source: int) -> tuple[tuple[Operand, ...], 
 def copy(op: str, x: ArrayInfo, mask_shape: Shape | None, dtype: Any) -> Problem:
     _check_mask("dy", checks.real_array("x", x), mask_shape)
     compute, result = checks.float_dtypes(x, dtype)
-    return Problem(
-        "copy", x.shape, (), x.dtype, compute, (Operand("x", x, 0),), (checks.output(x.shape, result),)
-    )
+    return Problem("copy", x.shape, (), x.dtype, compute, (Operand("x", x, 0),), (checks.output(x.shape, result),))
 
 
 def dropout(
@@ -49,15 +47,7 @@ def dropout(
     plain = copy(op, x, mask_shape, dtype)
     seeds, scalars = _seeding(seed, 1)
     return Problem(
-        op,
-        x.shape,
-        (),
-        x.dtype,
-        plain.compute,
-        plain.inputs + seeds,
-        plain.results,
-        {"ratio": ratio},
-        scalars,
+        op, x.shape, (), x.dtype, plain.compute, plain.inputs + seeds, plain.results, {"ratio": ratio}, scalars
     )
 
 
@@ -80,6 +70,4 @@ def softmax_dropout(
     upstream = (checks.same_shape("dy", dy, x.shape, 1),) if op.endswith("_grad") else ()
     inputs = (Operand("x", x, 0), *upstream, *checks.mask(where, x.shape, 2), *seeds)
     options = {"ratio": ratio, **masking_options(x.shape, axes, compute, scale, causal)}
-    return Problem(
-        op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), options, scalars
-    )
+    return Problem(op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), options, scalars)

@@ -32,21 +32,15 @@ def class_axis(shape: Shape, axis: Any) -> int:
     return axes[0]
 
 
-def _labelled(
-    op: str, logits: ArrayInfo, name: str, labels: ArrayInfo | None, axis: Any, ignore_index: Any
-) -> Problem:
+def _labelled(op: str, logits: ArrayInfo, name: str, labels: ArrayInfo | None, axis: Any, ignore_index: Any) -> Problem:
     """The problem so far: logits and labels in, nothing out."""
     axes = (class_axis(checks.real_array("logits", logits).shape, axis),)
     labels, rows = _integers(name, labels), shapes.reduced_shape(logits.shape, axes)
     if labels.shape != rows:
-        raise ArgumentError(
-            f"{name} has shape {labels.shape}, but logits of shape {logits.shape} need shape {rows}"
-        )
+        raise ArgumentError(f"{name} has shape {labels.shape}, but logits of shape {logits.shape} need shape {rows}")
     inputs = Operand("x", logits, 0), Operand("labels", labels, 1, Role.ROW, exact=True)
     options = {"ignore_index": checked_ignore_index(ignore_index)}
-    return Problem(
-        op, logits.shape, axes, logits.dtype, checks.float_dtypes(logits, None)[0], inputs, (), options
-    )
+    return Problem(op, logits.shape, axes, logits.dtype, checks.float_dtypes(logits, None)[0], inputs, (), options)
 
 
 def _weight_table(weight: ArrayInfo | None, classes: int, source: int) -> tuple[Operand, ...]:
@@ -79,9 +73,7 @@ def cross_entropy(
     inputs = problem.inputs + _weight_table(weight, problem.length, 2)
     if weight is not None and smoothing:
         trailing = len(logits.shape) - 1 - problem.axes[0]
-        along_classes = ArrayInfo(
-            weight.shape + (1,) * trailing, weight.strides + (0,) * trailing, weight.dtype
-        )
+        along_classes = ArrayInfo(weight.shape + (1,) * trailing, weight.strides + (0,) * trailing, weight.dtype)
         inputs += (Operand("class_weight", along_classes, 2, keyword=True),)
     if op == "cross_entropy":
         results: tuple[Operand, ...] = (checks.row_result("loss", rows, _row_dtype(problem, dtype)),)
@@ -98,18 +90,11 @@ def cross_entropy(
     return replace(problem, inputs=inputs, results=results, options=options, scalars=scalars)
 
 
-def label_weight_sum(
-    op: str, labels: ArrayInfo, weight: ArrayInfo | None, classes: int, ignore_index: Any
-) -> Problem:
+def label_weight_sum(op: str, labels: ArrayInfo, weight: ArrayInfo | None, classes: int, ignore_index: Any) -> Problem:
     inputs = Operand("labels", _integers("labels", labels), 0, exact=True), *_weight_table(weight, classes, 1)
     options = {"ignore_index": checked_ignore_index(ignore_index), "classes": classes}
-    axes, results = (
-        shapes.canonical_axes(None, labels.shape),
-        (checks.row_result("result", (), dtypes.FLOAT64),),
-    )
-    return Problem(
-        "label_weight_sum", labels.shape, axes, labels.dtype, dtypes.FLOAT64, inputs, results, options
-    )
+    axes, results = (shapes.canonical_axes(None, labels.shape), (checks.row_result("result", (), dtypes.FLOAT64),))
+    return Problem("label_weight_sum", labels.shape, axes, labels.dtype, dtypes.FLOAT64, inputs, results, options)
 
 
 def loss_total(op: str, losses: ArrayInfo, divisor: ArrayInfo | None, dtype: Any) -> Problem:
@@ -127,28 +112,18 @@ def rescale(op: str, gradient: ArrayInfo, dy: ArrayInfo) -> Problem:
     return Problem("rescale", gradient.shape, (), gradient.dtype, compute, inputs, results)
 
 
-def _tokens(
-    op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any
-) -> Problem:
+def _tokens(op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any) -> Problem:
     problem = _labelled(op, logits, "ids", ids, -1, ignore_index)
     temperature = checks.positive("temperature", temperature, problem.compute)
     return replace(problem, options={**problem.options, "temperature": temperature})
 
 
 def token_logprobs(
-    op: str,
-    logits: ArrayInfo,
-    ids: ArrayInfo | None,
-    temperature: Any,
-    ignore_index: Any,
-    entropy: Any,
-    dtype: Any,
+    op: str, logits: ArrayInfo, ids: ArrayInfo | None, temperature: Any, ignore_index: Any, entropy: Any, dtype: Any
 ) -> Problem:
     problem = _tokens(op, logits, ids, temperature, ignore_index)
     rows, dtype = logits.shape[:-1], _row_dtype(problem, dtype)
-    entropies = (checks.row_result("entropy", rows, dtype, keyword=True),) * checks.flag(
-        "return_entropy", entropy
-    )
+    entropies = (checks.row_result("entropy", rows, dtype, keyword=True),) * checks.flag("return_entropy", entropy)
     return replace(problem, results=(checks.row_result("logprob", rows, dtype), *entropies))
 
 

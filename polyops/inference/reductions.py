@@ -50,13 +50,9 @@ def reduction(op: str, x: ArrayInfo, axis: Any, keepdims: Any, extra: Any, dtype
     return Problem(op, x.shape, axes, x.dtype, compute, (Operand("x", x, 0),), results, options)
 
 
-def reduction_grad(
-    op: str, x: ArrayInfo, dy: ArrayInfo, axis: Any, keepdims: Any, extra: Any, dtype: Any
-) -> Problem:
+def reduction_grad(op: str, x: ArrayInfo, dy: ArrayInfo, axis: Any, keepdims: Any, extra: Any, dtype: Any) -> Problem:
     axes, rows = _axes_and_rows(op, x, axis, keepdims)
     compute, result = checks.float_dtypes(x, dtype)
     reads_x = op not in ("sum_grad", "mean_grad")
     inputs = (Operand("x", x, 0),) * reads_x + (checks.per_row("dy", dy, rows, 1),)
-    return Problem(
-        op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), _options(op, extra)
-    )
+    return Problem(op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), _options(op, extra))

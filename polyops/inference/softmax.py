@@ -36,9 +36,7 @@ def _normalisation(
     if not op.startswith("log"):
         options["algorithm"] = checks.choice("algorithm", algorithm, ALGORITHMS)
     inputs += checks.mask(where, first.shape, len(inputs))
-    return Problem(
-        op, first.shape, axes, first.dtype, compute, inputs, (checks.output(first.shape, result),), options
-    )
+    return Problem(op, first.shape, axes, first.dtype, compute, inputs, (checks.output(first.shape, result),), options)
 
 
 def softmax(op: str, x: ArrayInfo, where: ArrayInfo | None, *options: Any) -> Problem:
@@ -50,9 +48,7 @@ def softmax_grad(op: str, y: ArrayInfo, dy: ArrayInfo, where: ArrayInfo | None, 
     return _normalisation(op, inputs, where, *options)
 
 
-def logsumexp(
-    op: str, x: ArrayInfo, where: ArrayInfo | None, axis: Any, keepdims: Any, dtype: Any
-) -> Problem:
+def logsumexp(op: str, x: ArrayInfo, where: ArrayInfo | None, axis: Any, keepdims: Any, dtype: Any) -> Problem:
     axes = shapes.canonical_axes(axis, checks.real_array("x", x).shape)
     compute, result = checks.float_dtypes(x, dtype)
     rows = shapes.reduced_shape(x.shape, axes, checks.flag("keepdims", keepdims))
@@ -64,9 +60,7 @@ def logsumexp_grad(op: str, x: ArrayInfo, dy: ArrayInfo, where: ArrayInfo | None
     forward = logsumexp(op, x, None, *options)
     result = forward.results[0].info
     inputs = Operand("x", x, 0), checks.per_row("dy", dy, result.shape, 1), *checks.mask(where, x.shape, 2)
-    return Problem(
-        op, x.shape, forward.axes, x.dtype, forward.compute, inputs, (checks.output(x.shape, result.dtype),)
-    )
+    return Problem(op, x.shape, forward.axes, x.dtype, forward.compute, inputs, (checks.output(x.shape, result.dtype),))
 
 
 def _with_weights(plain: Problem, b: ArrayInfo | None, source: int, dtype: Any) -> Problem:

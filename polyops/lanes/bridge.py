@@ -91,9 +91,7 @@ def _to_python(builder: ir.IRBuilder, kind: types.Type, value: ir.Value) -> Any:
     if isinstance(kind, Bundle):
         return unflatten(kind.meaning, (builder.extract_value(value, i) for i in range(len(kind.llvm))))
     if isinstance(kind, types.BaseTuple):
-        return tuple(
-            _to_python(builder, item, builder.extract_value(value, i)) for i, item in enumerate(kind)
-        )
+        return tuple(_to_python(builder, item, builder.extract_value(value, i)) for i, item in enumerate(kind))
     return Value(value, BOOL if kind == types.boolean else INT64)
 
 
@@ -114,9 +112,7 @@ def _to_numba(context: Any, builder: ir.IRBuilder, kind: types.Type, result: Any
 def step_decorator(extending: Any, models: Any) -> Callable[[Callable[..., Any]], Any]:
     """The `@step` decorator for one numba target. A step's first argument is the job."""
     for opaque in (Bundle, JobType):
-        extending.register_model(opaque)(
-            lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm)
-        )
+        extending.register_model(opaque)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
 
     def step(function: Callable[..., Any]) -> Any:
         def run(builder: ir.IRBuilder, kinds: types.BaseTuple, arguments: ir.Value) -> Any:
@@ -126,9 +122,7 @@ def step_decorator(extending: Any, models: Any) -> Callable[[Callable[..., Any]]
 
         @functools.lru_cache(maxsize=16)
         def result_type(kinds: types.BaseTuple) -> types.Type:
-            scratch = ir.Function(
-                ir.Module(), ir.FunctionType(ir.VoidType(), [_llvm_type_of(kinds)]), "scratch"
-            )
+            scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_llvm_type_of(kinds)]), "scratch")
             return _type_of(run(ir.IRBuilder(scratch.append_basic_block()), kinds, scratch.args[0]))
 
         def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:

@@ -16,7 +16,7 @@ LOG2E = 1 / LN2
 # Degrees that leave the approximation's error at about one rounding.
 _EXP2_DEGREE = {FLOAT32: 5, FLOAT64: 11}
 _ATANH_TERMS = {FLOAT32: 6, FLOAT64: 12}
-_SIGNED_BITS = {FLOAT32: INT32, FLOAT64: INT64}
+_SIGNED_BITS: dict[np.dtype, np.dtype] = {FLOAT32: INT32, FLOAT64: INT64}
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

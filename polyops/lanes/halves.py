@@ -18,9 +18,7 @@ def widen_float16(bits: Value) -> Value:
     wide = bits.astype(UINT32)
     magnitude = (wide & 0x7FFF) << 13
     finite = (magnitude.view(FLOAT32) * 2.0**112).view(UINT32)
-    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | ((wide & 0x8000) << 16)).view(
-        FLOAT32
-    )
+    return (where(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | ((wide & 0x8000) << 16)).view(FLOAT32)
 
 
 def round_to_float16(value: Value) -> Value:

@@ -29,14 +29,7 @@ from polyops.ops._reductions import (
     sum_squares,
     sum_squares_grad,
 )
-from polyops.ops._softmax import (
-    log_softmax,
-    log_softmax_grad,
-    logsumexp,
-    logsumexp_grad,
-    softmax,
-    softmax_grad,
-)
+from polyops.ops._softmax import log_softmax, log_softmax_grad, logsumexp, logsumexp_grad, softmax, softmax_grad
 
 __all__ = [
     "cross_entropy",

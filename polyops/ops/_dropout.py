@@ -15,9 +15,7 @@ def _apply(
     if not mask.training:
         return dispatch((op, infer.copy, (shape, dtype), device, backend), (x,), out)
     seed_array, scalars = mask.kernel_arguments()
-    return dispatch(
-        (op, infer.dropout, (mask.ratio, shape, dtype), device, backend), (x, seed_array), out, scalars
-    )
+    return dispatch((op, infer.dropout, (mask.ratio, shape, dtype), device, backend), (x, seed_array), out, scalars)
 
 
 def dropout(
@@ -108,13 +106,9 @@ def softmax_dropout(
     """
     mask = masks.draw("softmax_dropout", x, ratio, seed, offset, training, None)
     if mask.training:
-        y = _apply_fused(
-            "softmax_dropout", (x, None, where), mask, (None, scale, causal, dtype), device, backend, out
-        )
+        y = _apply_fused("softmax_dropout", (x, None, where), mask, (None, scale, causal, dtype), device, backend, out)
     else:
-        y = softmax(
-            x, scale=scale, where=where, causal=causal, device=device, backend=backend, out=out, dtype=dtype
-        )
+        y = softmax(x, scale=scale, where=where, causal=causal, device=device, backend=backend, out=out, dtype=dtype)
     mask.shape = tuple(y.shape)
     return y, mask
 

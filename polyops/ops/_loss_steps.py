@@ -45,8 +45,7 @@ def check_range(name: str, values: np.ndarray, classes: int, ignore_index: int) 
     for label in values.ravel().tolist():
         if not 0 <= label < classes and label != ignore_index:
             raise ArgumentError(
-                f"{name} holds {label}, which is neither one of the {classes} classes "
-                f"nor ignore_index={ignore_index}"
+                f"{name} holds {label}, which is neither one of the {classes} classes nor ignore_index={ignore_index}"
             )
 
 
@@ -104,9 +103,7 @@ class Loss:
         options = (self.axis, self.ignore_index, self.label_smoothing, dtype)
         return op, infer.cross_entropy, options, self.device, self.backend
 
-    def _rows(
-        self, dy: Array, divisor: Array, out: Array, dtype: Any, scalars: tuple[float, ...] = ()
-    ) -> Any:
+    def _rows(self, dy: Array, divisor: Array, out: Array, dtype: Any, scalars: tuple[float, ...] = ()) -> Any:
         arrays = (self.logits, self.labels, self.weight, dy, divisor)
         return dispatch(self.request(self.op, dtype), arrays, out, scalars)
 

@@ -34,20 +34,9 @@ def cross_entropy(
     """
     if is_recorded(logits):
         options = (axis, ignore_index, label_smoothing, reduction, dtype, False)
-        return dispatch(
-            ("cross_entropy", whole_loss, options, device, backend), (logits, labels, weight), out
-        )
+        return dispatch(("cross_entropy", whole_loss, options, device, backend), (logits, labels, weight), out)
     loss = Loss(
-        "cross_entropy",
-        logits,
-        labels,
-        axis,
-        weight,
-        ignore_index,
-        label_smoothing,
-        reduction,
-        device,
-        backend,
+        "cross_entropy", logits, labels, axis, weight, ignore_index, label_smoothing, reduction, device, backend
     )
     return loss.value(out, dtype)
 
@@ -76,16 +65,7 @@ def cross_entropy_grad(
     array([[ 0.25, -0.25]])
     """
     loss = Loss(
-        "cross_entropy_grad",
-        logits,
-        labels,
-        axis,
-        weight,
-        ignore_index,
-        label_smoothing,
-        reduction,
-        device,
-        backend,
+        "cross_entropy_grad", logits, labels, axis, weight, ignore_index, label_smoothing, reduction, device, backend
     )
     return loss.gradient(dy, out, dtype)
 
@@ -179,11 +159,5 @@ def token_logprobs_grad(
     array([[-0.25,  0.25]])
     """
     check_host_labels("token_logprobs_grad", "ids", logits, ids, -1, ignore_index)
-    request = (
-        "token_logprobs_grad",
-        infer.token_logprobs_grad,
-        (temperature, ignore_index, dtype),
-        device,
-        backend,
-    )
+    request = ("token_logprobs_grad", infer.token_logprobs_grad, (temperature, ignore_index, dtype), device, backend)
     return dispatch(request, (logits, ids, dlogprob, dentropy), out)

@@ -25,14 +25,10 @@ class Case:
     pattern: dict[str, Any] = field(default_factory=dict)  # dropout's ratio, seed and offset
 
     def __str__(self) -> str:
-        shown = {
-            name: getattr(value, "shape", value) for name, value in (self.keywords | self.pattern).items()
-        }
+        shown = {name: getattr(value, "shape", value) for name, value in (self.keywords | self.pattern).items()}
         return f"{self.op} of {self.arrays[0].dtype} {self.arrays[0].shape} with {shown}"
 
-    def arguments(
-        self, place: Callable[[np.ndarray], Any], **common: Any
-    ) -> tuple[list[Any], dict[str, Any]]:
+    def arguments(self, place: Callable[[np.ndarray], Any], **common: Any) -> tuple[list[Any], dict[str, Any]]:
         arrays = [place(array) for array in self.arrays]
         keywords = {name: place(v) if isinstance(v, np.ndarray) else v for name, v in self.keywords.items()}
         if not self.pattern or not self.op.endswith("_grad"):
@@ -44,9 +40,7 @@ class Case:
     def expected(self, kept: np.ndarray | None = None) -> tuple[Expected, ...]:
         def exact(value: Any) -> Any:
             return (
-                value.astype(np.float64)
-                if isinstance(value, np.ndarray) and value.dtype.kind not in "iub"
-                else value
+                value.astype(np.float64) if isinstance(value, np.ndarray) and value.dtype.kind not in "iub" else value
             )
 
         arrays = [self.arrays[0].astype(np.float64), *map(exact, self.arrays[1:])]
@@ -54,9 +48,7 @@ class Case:
             kept = reference.dropout_pattern(arrays[0].shape, **self.pattern) if kept is None else kept
             arrays += [kept, self.pattern["ratio"]]
         with np.errstate(all="ignore"):
-            results = getattr(reference, self.op)(
-                *arrays, **{name: exact(v) for name, v in self.keywords.items()}
-            )
+            results = getattr(reference, self.op)(*arrays, **{name: exact(v) for name, v in self.keywords.items()})
         return (results,) if isinstance(results, Expected) else results
 
 
@@ -66,9 +58,7 @@ def takes_axis(op: str, shape: Shape, axis: Any) -> bool:
     return isinstance(axis, int) or not op.startswith("cross_entropy")
 
 
-def make_case(
-    op: str, shape: Shape, axis: Any, dtype: np.dtype, rng: np.random.Generator, options: bool
-) -> Case:
+def make_case(op: str, shape: Shape, axis: Any, dtype: np.dtype, rng: np.random.Generator, options: bool) -> Case:
     """With `options`, it uses every option that changes the op's kernel."""
     family = op.removesuffix("_and_grad").removesuffix("_grad")
     is_gradient, real = op.endswith("_grad"), dtype if dtype.kind not in "iub" else np.dtype(np.float64)
@@ -94,10 +84,7 @@ def make_case(
         }
 
     if family in ("softmax", "log_softmax") and is_gradient:
-        case.arrays = [
-            np.asarray(Case(family, [x], keywords).expected()[0].value).astype(real),
-            normal(shape),
-        ]
+        case.arrays = [np.asarray(Case(family, [x], keywords).expected()[0].value).astype(real), normal(shape)]
     elif op == "softmax_dropout_grad":
         case.arrays.append(normal(shape))
     elif family in ("cross_entropy", "token_logprobs"):

@@ -15,12 +15,7 @@ from polyops.testing.cases import Case, Shape, make_case, takes_axis
 from polyops.testing.reference import Expected
 
 # By the result's dtype: the relative bound, and the absolute error that underflow may add.
-BOUNDS = {
-    "float16": (2**-10, 2**-24),
-    "bfloat16": (2**-7, 1e-35),
-    "float32": (1e-5, 1e-35),
-    "float64": (1e-12, 1e-300),
-}
+BOUNDS = {"float16": (2**-10, 2**-24), "bfloat16": (2**-7, 1e-35), "float32": (1e-5, 1e-35), "float64": (1e-12, 1e-300)}
 FLOAT32_SUM_BOUND = 1e-6
 SHAPES: tuple[tuple[Shape, Any], ...] = (
     ((37, 5), -1),
@@ -66,19 +61,13 @@ def check_results(case: Case, results: Any, mask: Any = None, bound: float | Non
     results = list(results) if isinstance(results, tuple) else [results]
     mask = results.pop() if isinstance(results[-1], DropoutMask) else mask
     kept = mask.to_array() if isinstance(mask, DropoutMask) and mask.reserve else None
-    if (
-        bound is None
-        and case.op in ("sum", "mean", "sum_squares")
-        and to_numpy(results[0]).dtype == np.float32
-    ):
+    if bound is None and case.op in ("sum", "mean", "sum_squares") and to_numpy(results[0]).dtype == np.float32:
         bound = FLOAT32_SUM_BOUND
     for found, expected in zip(results, case.expected(kept), strict=True):
         assert_close(found, expected, case, bound)
 
 
-def check_case(
-    case: Case, place: Callable[[np.ndarray], Any], bound: float | None = None, **common: Any
-) -> None:
+def check_case(case: Case, place: Callable[[np.ndarray], Any], bound: float | None = None, **common: Any) -> None:
     """Checks a call's results, that `out=` gets the same and nothing around it, and that inputs are unchanged."""
     function = getattr(ops, case.op)
     arrays, keywords = case.arguments(lambda array: place(array.copy()), **common)
@@ -93,9 +82,7 @@ def check_case(
     guarded[_GUARD:-_GUARD] = result.ravel()
     if to_numpy(buffer).tobytes() != guarded.tobytes():
         raise AssertionError(f"{case}: out= holds another result, or its surroundings were written")
-    if any(
-        to_numpy(used).tobytes() != given.tobytes() for used, given in zip(arrays, case.arrays, strict=False)
-    ):
+    if any(to_numpy(used).tobytes() != given.tobytes() for used, given in zip(arrays, case.arrays, strict=False)):
         raise AssertionError(f"{case}: an input was modified")
 
 

@@ -37,14 +37,10 @@ def _peak_and_log_total(x: Floats, axis: Any, scale: float, kept: np.ndarray) ->
     return peak, np.log1p(_total(below, axis) + (_total(kept & (x == peak), axis) - 1))
 
 
-def log_softmax(
-    x: Floats, axis: Any = -1, scale: float = 1.0, where: Any = None, causal: bool = False
-) -> Expected:
+def log_softmax(x: Floats, axis: Any = -1, scale: float = 1.0, where: Any = None, causal: bool = False) -> Expected:
     kept = _kept(x.shape, where, causal)
     peak, log_total = _peak_and_log_total(x, axis, scale, kept)
-    return _plain(
-        np.where(kept, np.where(np.isfinite(peak), (x - peak) * scale - log_total, np.nan), -np.inf)
-    )
+    return _plain(np.where(kept, np.where(np.isfinite(peak), (x - peak) * scale - log_total, np.nan), -np.inf))
 
 
 def softmax(x: Floats, axis: Any = -1, algorithm: str = "accurate", **masking: Any) -> Expected:
@@ -52,15 +48,10 @@ def softmax(x: Floats, axis: Any = -1, algorithm: str = "accurate", **masking: A
     return logarithm if algorithm == "log" else _plain(np.exp(logarithm.value))
 
 
-def _gradient(
-    first: Floats, weights: Floats, summed: Floats, axis: Any, kept: np.ndarray, scale: float
-) -> Expected:
+def _gradient(first: Floats, weights: Floats, summed: Floats, axis: Any, kept: np.ndarray, scale: float) -> Expected:
     """scale * (first - weights * sum(summed)), over what is kept."""
     summed = np.where(kept, summed, 0)
-    value, size = (
-        first - weights * _total(summed, axis),
-        abs(first) + abs(weights) * _total(abs(summed), axis),
-    )
+    value, size = (first - weights * _total(summed, axis), abs(first) + abs(weights) * _total(abs(summed), axis))
     return Expected(np.where(kept, scale * value, 0), np.where(kept, scale * size, 0))
 
 
@@ -98,18 +89,14 @@ def logsumexp(x: Floats, axis: Any = None, keepdims: bool = False, where: Any = 
     return Expected(*(_dropping_axes(v, axis, keepdims) for v in (value, np.maximum(abs(value), abs(peak)))))
 
 
-def logsumexp_grad(
-    x: Floats, dy: Any, axis: Any = None, keepdims: bool = False, where: Any = None
-) -> Expected:
+def logsumexp_grad(x: Floats, dy: Any, axis: Any = None, keepdims: bool = False, where: Any = None) -> Expected:
     nothing = logsumexp(x, axis, True, where).value == -np.inf
     value = _with_axes(dy, x, axis) * softmax(x, axis, where=where).value
     return _plain(np.where(nothing | ~_kept(x.shape, where, False), 0, value))
 
 
 def _count(x: Floats, axis: Any) -> np.float64:
-    return np.prod(
-        np.take(x.shape, range(x.ndim) if axis is None else axis) if x.ndim else 1, dtype=np.float64
-    )
+    return np.prod(np.take(x.shape, range(x.ndim) if axis is None else axis) if x.ndim else 1, dtype=np.float64)
 
 
 def sum(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
@@ -143,9 +130,7 @@ def mean_grad(x: Floats, dy: Any, axis: Any = None, keepdims: bool = False) -> E
     return _plain(sum_grad(x, dy, axis).value / _count(x, axis))
 
 
-def sum_squares_grad(
-    x: Floats, dy: Any, axis: Any = None, average: bool = False, keepdims: bool = False
-) -> Expected:
+def sum_squares_grad(x: Floats, dy: Any, axis: Any = None, average: bool = False, keepdims: bool = False) -> Expected:
     return _plain(2 * x * (mean_grad if average else sum_grad)(x, dy, axis).value)
 
 
@@ -179,7 +164,7 @@ def dropout_pattern(shape: tuple[int, ...], ratio: float, seed: int, offset: int
     """The documented mapping from seed and index to kept or dropped."""
     position = np.arange(np.prod(shape, dtype=np.int64), dtype=np.uint64) + np.uint64(offset)
     block, half = position >> 3, position & 7
-    number = np.zeros_like(position)
+    number: np.ndarray = np.zeros_like(position)
     for draw in (0, 1):
         words = philox([block & 0xFFFFFFFF, block >> 32, draw, 0], [seed % 2**32, seed >> 32])
         number = (number << 16) | ((np.choose((half >> 1).astype(int), words) >> (16 * (half & 1))) & 0xFFFF)
@@ -258,11 +243,7 @@ def _surprises(logits: Floats, temperature: float) -> tuple[Floats, Floats, Floa
 
 
 def token_logprobs(
-    logits: Floats,
-    ids: np.ndarray,
-    temperature: float = 1.0,
-    ignore_index: int = -100,
-    return_entropy: bool = False,
+    logits: Floats, ids: np.ndarray, temperature: float = 1.0, ignore_index: int = -100, return_entropy: bool = False
 ) -> Expected | tuple[Expected, Expected]:
     logp, _, surprises = _surprises(logits, temperature)
     counted = ids != ignore_index
@@ -280,12 +261,8 @@ def token_logprobs_grad(
     ignore_index: int = -100,
 ) -> Expected:
     logp, p, surprises = _surprises(logits, temperature)
-    value, size = log_softmax_grad(
-        logp, (np.arange(p.shape[-1]) == ids[..., None]) * np.asarray(dlogprob)[..., None]
-    )
+    value, size = log_softmax_grad(logp, (np.arange(p.shape[-1]) == ids[..., None]) * np.asarray(dlogprob)[..., None])
     if dentropy is not None:
         upstream, spread = np.asarray(dentropy)[..., None], p * _total(surprises, -1)
         value, size = value + upstream * (surprises - spread), size + abs(upstream) * (surprises + spread)
-    return Expected(
-        *(np.where((ids != ignore_index)[..., None], part / temperature, 0) for part in (value, size))
-    )
+    return Expected(*(np.where((ids != ignore_index)[..., None], part / temperature, 0) for part in (value, size)))

@@ -28,8 +28,7 @@ def _save_mixed(ctx: Any, arrays: Arrays) -> None:
 
 def _saved_mixed(ctx: Any) -> Arrays:
     return tuple(
-        copied if tensor is None else tensor
-        for tensor, copied in zip(ctx.saved_tensors, ctx.copies, strict=True)
+        copied if tensor is None else tensor for tensor, copied in zip(ctx.saved_tensors, ctx.copies, strict=True)
     )
 
 

@@ -113,12 +113,7 @@ def _dropout_backward(ctx: Any, dy: Tensor) -> Any:
 
 
 def _loss_keywords(weight: Any, ignore_index: int, label_smoothing: float, reduction: str) -> dict[str, Any]:
-    return {
-        "weight": weight,
-        "ignore_index": ignore_index,
-        "label_smoothing": label_smoothing,
-        "reduction": reduction,
-    }
+    return {"weight": weight, "ignore_index": ignore_index, "label_smoothing": label_smoothing, "reduction": reduction}
 
 
 @custom_op("polyops::cross_entropy", mutates_args=())
@@ -179,16 +174,9 @@ def token_logprobs(
 
 @custom_op("polyops::token_logprobs_grad", mutates_args=())
 def token_logprobs_grad(
-    logits: Tensor,
-    ids: Tensor,
-    dlogprob: Tensor,
-    dentropy: Tensor | None,
-    temperature: float,
-    ignore_index: int,
+    logits: Tensor, ids: Tensor, dlogprob: Tensor, dentropy: Tensor | None, temperature: float, ignore_index: int
 ) -> Tensor:
-    return ops.token_logprobs_grad(
-        logits, ids, dlogprob, dentropy, temperature=temperature, ignore_index=ignore_index
-    )
+    return ops.token_logprobs_grad(logits, ids, dlogprob, dentropy, temperature=temperature, ignore_index=ignore_index)
 
 
 @token_logprobs.register_fake

@@ -43,9 +43,7 @@ def _normalise(op: str, x: Tensor, dim: int | None, stacklevel: int, dtype: torc
     return (ops.softmax if op == "softmax" else ops.log_softmax)(x, dim, dtype=dtype)
 
 
-def softmax(
-    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
-) -> Tensor:
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """exp(x) / sum(exp(x)) along `dim`, in place of `torch.nn.functional.softmax`.
 
     `dtype` converts the input first. -inf gives exactly 0. A row holding NaN or +inf, or only -inf, is NaN.
@@ -71,9 +69,7 @@ def log_softmax(
     return _normalise("log_softmax", input, dim, _stacklevel, dtype)
 
 
-def logsumexp(
-    input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None
-) -> Tensor:
+def logsumexp(input: Tensor, dim: int | Sequence[int], keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """log(sum(exp(x))) over `dim`, without overflow, in place of `torch.logsumexp`.
 
     Of nothing, or of only -inf, it is -inf with a zero gradient. Integers give PyTorch's default dtype.

@@ -31,13 +31,7 @@ def _refuse_lone_offset(op: str, class_offset: int | None) -> None:
 
 
 def _check_probabilities(
-    logits: Tensor,
-    target: Tensor,
-    axis: int,
-    weight: Any,
-    ignore_index: int,
-    smoothing: float,
-    reduction: str,
+    logits: Tensor, target: Tensor, axis: int, weight: Any, ignore_index: int, smoothing: float, reduction: str
 ) -> None:
     if target.shape != logits.shape or not logits.ndim:
         fault = (
@@ -130,9 +124,7 @@ def cross_entropy(
         _check_probabilities(input, target, axis, weight, ignore_index, label_smoothing, reduction)
         return _against_probabilities(input, target, axis, weight, label_smoothing, reduction)
     if as_operator:
-        return _custom_ops.cross_entropy(
-            input, target, weight, axis, ignore_index, label_smoothing, reduction
-        )
+        return _custom_ops.cross_entropy(input, target, weight, axis, ignore_index, label_smoothing, reduction)
     if records_gradient(input):
         # Under saved-tensor hooks, as in a checkpoint, PyTorch cannot tell if another node needs the logits.
         if overwrite_logits and torch._C._autograd._top_saved_tensors_default_hooks(True):

@@ -55,8 +55,7 @@ class _Shard:
             classes = max(start + width, 1)
         elif (classes := weight.numel()) < start + width:
             raise ArgumentError(
-                f"weight must cover the classes of all ranks, but has {classes}, "
-                f"and this shard ends at {start + width}"
+                f"weight must cover the classes of all ranks, but has {classes}, and this shard ends at {start + width}"
             )
         whole = ArrayInfo.contiguous((*shape[:axis], classes, *shape[axis + 1 :]), dtype)
         return cls(op, group, axis, start, start + width, whole, is_even, is_even or weight is not None)
@@ -76,9 +75,7 @@ class _Shard:
         for operand in whole.inputs:
             array = arrays[operand.source]
             is_cut = operand.source and operand.role is Role.ELEMENT
-            operands[operand.name] = (
-                array.view(operand.info.shape)[self.start : self.stop] if is_cut else array
-            )
+            operands[operand.name] = array.view(operand.info.shape)[self.start : self.stop] if is_cut else array
         return Staged(replace(whole, inputs=(*whole.inputs, _CLASSES))), operands
 
     def forward(self, staged: Staged, operands: Named) -> tuple[list[Tensor], Tensor, Named]:
@@ -121,9 +118,7 @@ class _Shard:
         if bounds.is_cpu and not fits:
             held = ", ".join(f"{start} to {stop}" for start, stop in bounds.tolist())
             cure = "pass class_offset= for uneven shards" if self.is_even else "check class_offset and weight"
-            raise ArgumentError(
-                f"the ranks must hold each of {int(total)} classes once, but hold {held}: {cure}"
-            )
+            raise ArgumentError(f"the ranks must hold each of {int(total)} classes once, but hold {held}: {cure}")
         return stops[-1] * fits
 
 
@@ -164,10 +159,7 @@ class ShardedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         refuse_create_graph("cross_entropy")
-        (shard, options, overwrites), (merged, logits, labels, weight, divisor, classes) = (
-            ctx.call,
-            _saved(ctx),
-        )
+        (shard, options, overwrites), (merged, logits, labels, weight, divisor, classes) = (ctx.call, _saved(ctx))
         arrays = (logits, labels, weight, dy, divisor)
         staged, operands = shard.stage("cross_entropy_grad", infer.cross_entropy, arrays, *options)
         out = logits.detach() if overwrites else None
@@ -179,9 +171,7 @@ class ShardedTokenLogprobs(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, call: tuple[Any, ...]) -> Any:
         shard, given, temperature, ignore_index, entropy = call
         ids = _beside(logits, given)
-        stage = shard.stage(
-            shard.op, infer.token_logprobs, (logits, ids), temperature, ignore_index, entropy, None
-        )
+        stage = shard.stage(shard.op, infer.token_logprobs, (logits, ids), temperature, ignore_index, entropy, None)
         results, classes, merged = shard.forward(*stage)
         shard.check_labels("ids", given, classes, ignore_index)
         ctx.call = shard, (temperature, ignore_index, None)

@@ -45,17 +45,10 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
         summaries = totals + slots * size_of(job, widen(job, zeros))
         row_size, total_size = size_of(job, row), size_of(job, widen(job, zeros))
         # Slot by slot, so that a slot's weights are read in order whatever the tile's width.
-        weights, slot_weights = (
-            scratch + SLOTS_BYTES - start * VECTOR_BYTES,
-            (stop - start | 1) * VECTOR_BYTES,
-        )
+        weights, slot_weights = (scratch + SLOTS_BYTES - start * VECTOR_BYTES, (stop - start | 1) * VECTOR_BYTES)
 
         for slot in range(slots):  # the last ends with the tile, and may overlap the one before
-            keep(
-                job,
-                scratch + slot * row_size,
-                open_rows(job, outer, first_row + min(slot * width, rows - width)),
-            )
+            keep(job, scratch + slot * row_size, open_rows(job, outer, first_row + min(slot * width, rows - width)))
             keep(job, peaks + slot * VECTOR_BYTES, nothing)
             keep(job, totals + slot * total_size, widen(job, zeros))
 
@@ -77,12 +70,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                     for column in range(band, min(band + BAND, stop)):
                         prefetch(job, row, column)
                         sums = add_terms(
-                            job,
-                            row,
-                            column,
-                            peak,
-                            weights + slot * slot_weights + column * VECTOR_BYTES,
-                            sums,
+                            job, row, column, peak, weights + slot * slot_weights + column * VECTOR_BYTES, sums
                         )
                     total = recall(job, totals + slot * total_size, widen(job, zeros))
                     keep(job, totals + slot * total_size, plus(job, total, sums))
@@ -150,10 +138,6 @@ def prefetch_output(job: CpuJob, row: Values, column: Value) -> None:
 
 
 @step
-def emit_overlapping(
-    job: CpuJob, summary: Values, column: Value, weight_address: Value, first_lane: Value
-) -> None:
+def emit_overlapping(job: CpuJob, summary: Values, column: Value, weight_address: Value, first_lane: Value) -> None:
     if job.out is not None:
-        steps.write_from_lane(
-            job, summary, column, steps.output_bits(job, summary, column, weight_address), first_lane
-        )
+        steps.write_from_lane(job, summary, column, steps.output_bits(job, summary, column, weight_address), first_lane)

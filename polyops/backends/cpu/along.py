@@ -204,9 +204,7 @@ def rescaling(job: CpuJob, summary: Values, own_peak: Value) -> Values:
         return Values(peak=summary.peak)
     scope = job.scope(summary)
     one = constant(1, job.formula.dtype)
-    factor = branch(
-        own_peak == summary.peak, lambda: one, lambda: job.formula.weight(scope, own_peak, scope.peak)
-    )
+    factor = branch(own_peak == summary.peak, lambda: one, lambda: job.formula.weight(scope, own_peak, scope.peak))
     return Values(peak=own_peak, factor=factor)
 
 
@@ -226,9 +224,7 @@ def emit(job: CpuJob, summary: Values, column: Value, scaling: Values, weights: 
 
 
 @step
-def emit_tail(
-    job: CpuJob, summary: Values, start: Value, tail: Value, scaling: Values, weights: Value
-) -> None:
+def emit_tail(job: CpuJob, summary: Values, start: Value, tail: Value, scaling: Values, weights: Value) -> None:
     if job.out is not None:
         bits = _output(job, summary, tail, scaling, weights)
         steps.write_from_lane(job, summary, tail, bits, _first_new_lane(job, start, tail))

@@ -39,9 +39,7 @@ class CpuJob(Job):
             return row.last_lane == self.lanes - 1
         return None
 
-    def read_bits(
-        self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None
-    ) -> Value:
+    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
         whole = self._lies_whole(operand, row, column)
         if whole is None:
             return super().read_bits(operand, row, column)

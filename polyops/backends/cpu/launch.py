@@ -40,9 +40,7 @@ def _small_launch(work: Work, one: Pass, address: Callable[[Any], int]) -> Launc
     """`_launch` for one pass on one thread, where each Python call would be a tenth of the time."""
     kernel, pack, scratch = loader.load(one.spec.schedule, "kernel", one.spec), packer(work), pool.scratch
     fixed, tasks = one.binding.fixed, ctypes.c_int64(one.tasks)
-    return lambda arrays, scalars: kernel(
-        pack(*map(address, arrays), *scalars) + fixed, None, tasks, scratch.pointer
-    )
+    return lambda arrays, scalars: kernel(pack(*map(address, arrays), *scalars) + fixed, None, tasks, scratch.pointer)
 
 
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
@@ -61,9 +59,7 @@ def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], 
         else:
             memory = host_memory.empty((plan.workspace_bytes,), UINT8)
             workspace = memory.ctypes.data
-        arguments = pack(*map(address, arrays), *scalars) + (
-            b"" if as_scratch else struct.pack("q", workspace)
-        )
+        arguments = pack(*map(address, arrays), *scalars) + (b"" if as_scratch else struct.pack("q", workspace))
         for run, fixed in runs:
             run(arguments + fixed, workspace if as_scratch else 0)
 

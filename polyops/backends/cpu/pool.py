@@ -19,9 +19,7 @@ from polyops.shapes import ceil_div
 _MOST_THREADS = 1024
 
 
-_calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
-    ("PyMem_RawCalloc", ctypes.pythonapi)
-)
+_calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("PyMem_RawCalloc", ctypes.pythonapi))
 _spare_scratch: queue.SimpleQueue[int] = queue.SimpleQueue()  # of threads that have ended
 
 
@@ -80,12 +78,7 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 
 def run_alone(kernel: Callable[..., None], words: bytes, tasks: int, shared_scratch: int) -> None:
-    kernel(
-        words,
-        None,
-        ctypes.c_int64(tasks),
-        ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer,
-    )
+    kernel(words, None, ctypes.c_int64(tasks), ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer)
 
 
 def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) -> Callable[[bytes, int], None]:
@@ -102,12 +95,7 @@ def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) ->
         try:
             if pool.asleep or len(pool.doorbells) < threads - 1:
                 pool.wake(threads)
-            lead(
-                pool.board,
-                posting(0, address, 0, tasks, grain, threads, shared_scratch),
-                words,
-                scratch.pointer,
-            )
+            lead(pool.board, posting(0, address, 0, tasks, grain, threads, shared_scratch), words, scratch.pointer)
         finally:
             pool.in_use.release()
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from polyops.backends.spec import Binding, Layout, Step, bind
 from polyops.backends.split import split
 from polyops.backends.work import Work
+from polyops.shapes import ceil_div
 
 # LLVM splits these vectors to fit AVX2 or NEON, so sums run in the same order on each.
 VECTOR_BYTES = 64
@@ -85,7 +86,7 @@ def _longest_rows_last(work: Work) -> Work:
 
 def _short(work: Work) -> Pass:
     work = replace(_longest_rows_last(work), across=True)
-    groups = -(-work.rows[-1] // _lanes(work))
+    groups = ceil_div(work.rows[-1], _lanes(work))
     binding = bind(work, _lanes(work), {"short.groups": groups})
     contiguous = any(o.column_step is Step.UNIT for o in binding.layout.operands if o.dtype is not None)
     block = min(4, 1 << work.length.bit_length() >> 1) if contiguous and work.length else 1
@@ -97,7 +98,7 @@ def _along(work: Work, threads: int) -> Plan:
     work, formula = replace(work, across=False), work.formula
     segments = max(work.length // SEGMENT, 1)
     record_bytes = (segments + 1) * RECORD_BYTES * formula.reduces
-    weight_bytes = -(-work.length * formula.dtype.itemsize // VECTOR_BYTES) * VECTOR_BYTES
+    weight_bytes = ceil_div(work.length * formula.dtype.itemsize, VECTOR_BYTES) * VECTOR_BYTES
     keeps = formula.reuses_weight and formula.reduces and work.emits and weight_bytes <= KEPT_WEIGHTS_BYTES
     row_bytes = record_bytes + weight_bytes * keeps
 
@@ -113,7 +114,7 @@ def _along(work: Work, threads: int) -> Plan:
         return Pass(CpuSpec("along", binding.layout, keeps), binding, tasks, elements, shared)
 
     rows = work.row_count
-    idle_share = 1 - rows / (-(-rows // threads) * threads)
+    idle_share = 1 - rows / (ceil_div(rows, threads) * threads)
     share_rows = segments > 1 and idle_share > 0.2 and (not keeps or rows * row_bytes <= 3 * SCRATCH_BYTES)
     if not share_rows and row_bytes <= SCRATCH_BYTES:
         return Plan([one_pass(MEASURE | FINISH | EMIT, rows, _size(work), False)])
@@ -138,9 +139,7 @@ def _across_pass(work: Work) -> Pass:
     binding = bind(work, lanes, {"across.tile": tile, "across.tiles": tiles})
     fits = work.span * tile * formula.dtype.itemsize <= 2 * KEPT_WEIGHTS_BYTES
     narrow = tile < work.rows[-1] and tile * formula.dtype.itemsize < 2048
-    spec = CpuSpec(
-        "across", binding.layout, formula.reuses_weight and formula.reduces and work.emits and fits, narrow
-    )
+    spec = CpuSpec("across", binding.layout, formula.reuses_weight and formula.reduces and work.emits and fits, narrow)
     return Pass(spec, binding, math.prod(work.rows[:-1]) * tiles, _size(work))
 
 
@@ -148,10 +147,10 @@ def _across(work: Work) -> Plan:
     whole = _across_pass(work)
     # A row that fits in the cache is better read once by fewer threads than twice by all.
     wanted = 8 if whole.spec.keeps_weights else TASKS_WANTED
-    parts = min(-(-wanted // whole.tasks), work.length // 64, _size(work) >> 16)
+    parts = min(ceil_div(wanted, whole.tasks), work.length // 64, _size(work) >> 16)
     if parts < 2:
         return Plan([whole])
-    stages = split(work, -(-work.length // parts))
+    stages = split(work, ceil_div(work.length, parts))
     return Plan([_across_pass(stage) for stage in stages.works], stages.workspace_bytes)
 
 

@@ -69,20 +69,12 @@ class ShortJob(CpuJob):
 
     def __init__(self, spec: CpuSpec, words: ir.Value) -> None:
         super().__init__(spec, words)
-        self.tiled = [
-            operand for operand in (*self.inputs, self.out) if operand and operand.lane_step is not Step.ZERO
-        ]
+        self.tiled = [operand for operand in (*self.inputs, self.out) if operand and operand.lane_step is not Step.ZERO]
 
     def in_tile(self, operand: Access, rows: Values, column: Value) -> Value:
-        return (
-            rows.tiles
-            + (1 + self.tiled.index(operand)) * _TILE_BYTES
-            + column * (self.lanes * operand.itemsize)
-        )
+        return rows.tiles + (1 + self.tiled.index(operand)) * _TILE_BYTES + column * (self.lanes * operand.itemsize)
 
-    def read_bits(
-        self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None
-    ) -> Value:
+    def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
         if column is None or operand not in self.tiled:
             return super().read_bits(operand, row, column)
         return machine.load(operand.bits, self.in_tile(operand, row, column.first), self.lanes)
@@ -119,9 +111,7 @@ def _transposed(vectors: list[Value]) -> list[Value]:
         for half in (0, size // 2)
     ]
     for _ in range(size.bit_length() - 1):
-        vectors = [
-            a.take(order, b) for a, b in zip(vectors, vectors[size // 2 :], strict=False) for order in zips
-        ]
+        vectors = [a.take(order, b) for a, b in zip(vectors, vectors[size // 2 :], strict=False) for order in zips]
     return vectors
 
 
@@ -136,9 +126,7 @@ def open_rows(job: ShortJob, task: Value, scratch: Value) -> Values:
     outer = task // groups if rank > 1 else constant(0)
     first_row = (task - outer * groups) * job.lanes
     last_lane = minimum(job.word(f"work.row{rank - 1}") - first_row, job.lanes) - 1
-    return job.open_row(
-        [*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch
-    )
+    return job.open_row([*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch)
 
 
 @step
@@ -147,8 +135,7 @@ def prefetch(job: ShortJob, rows: Values, line: Value) -> None:
     for operand in job.tiled:
         if operand.column_step is Step.UNIT:
             machine.prefetch(
-                rows["@" + operand.name] + _AHEAD_BYTES + line * (job.lanes * operand.itemsize),
-                operand.written,
+                rows["@" + operand.name] + _AHEAD_BYTES + line * (job.lanes * operand.itemsize), operand.written
             )
 
 
@@ -157,9 +144,7 @@ def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
     block = job.spec.block
     for operand in (operand for operand in job.tiled if not operand.written):
         if job.moves_blocks(operand):
-            pieces = [
-                machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))
-            ]
+            pieces = [machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))]
             columns = _transposed([concatenate(pieces[i::block]) for i in range(block)])
         else:
             columns = [CpuJob.read_bits(job, operand, rows, Ramp(first, i)) for i in range(block)]

@@ -13,6 +13,7 @@ from polyops.formulas.base import Sums
 from polyops.formulas.stages import wide
 from polyops.lanes import Value, Values, constant, where
 from polyops.lanes.bridge import flatten, step_decorator, unflatten
+from polyops.shapes import ceil_div
 
 step = step_decorator(extending, datamodel.models)
 
@@ -75,11 +76,7 @@ def weighed_terms(job: CpuJob, at: Values, peak: Value, weight_address: Value) -
 
 
 def kept_weight(job: CpuJob, weight_address: Value) -> dict[str, Value]:
-    return (
-        {"weight": machine.load(job.formula.dtype, weight_address, job.lanes)}
-        if job.spec.keeps_weights
-        else {}
-    )
+    return {"weight": machine.load(job.formula.dtype, weight_address, job.lanes)} if job.spec.keeps_weights else {}
 
 
 def write_from_lane(job: CpuJob, row: Values, column: Value, bits: Value, first_lane: Value) -> None:
@@ -105,13 +102,13 @@ def _fields(address: Value, like: Any) -> list[tuple[Value, Value]]:
 
 
 def _field_bytes(leaf: Value) -> int:
-    return -(-leaf.dtype.itemsize * leaf.lanes // 8) * 8
+    return ceil_div(leaf.dtype.itemsize * leaf.lanes, 8) * 8
 
 
 @step
 def size_of(job: CpuJob, values: Any) -> Value:
     """The bytes that `keep` takes, in whole cache lines."""
-    return constant(-(-sum(map(_field_bytes, flatten(values)[0])) // 64) * 64)
+    return constant(ceil_div(sum(map(_field_bytes, flatten(values)[0])), 64) * 64)
 
 
 @step
@@ -133,9 +130,7 @@ def recall(job: CpuJob, address: Value, like: Any) -> Any:
 
 
 @step
-def add_terms(
-    job: CpuJob, row: Values, column: Value, peak: Value, weight_address: Value, sums: Sums
-) -> Sums:
+def add_terms(job: CpuJob, row: Values, column: Value, peak: Value, weight_address: Value, sums: Sums) -> Sums:
     return add(sums, weighed_terms(job, job.at(row, column), peak, weight_address))
 
 
@@ -146,6 +141,4 @@ def output_bits(job: CpuJob, summary: Values, column: Value, weight_address: Val
 @step
 def emit(job: CpuJob, summary: Values, column: Value, weight_address: Value) -> None:
     if job.out is not None:
-        job.write_bits(
-            job.out, summary, job.column(column), output_bits(job, summary, column, weight_address)
-        )
+        job.write_bits(job.out, summary, job.column(column), output_bits(job, summary, column, weight_address))

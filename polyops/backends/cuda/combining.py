@@ -91,10 +91,7 @@ def combine(job: CudaJob, row: Values, state: State) -> State:
         return state
 
     warps = job.setting("warps")
-    in_block, first_slot = (
-        _Exchange(job, "warp_states", team.most_threads // WARP),
-        ptx.special("tid.y") * warps,
-    )
+    in_block, first_slot = (_Exchange(job, "warp_states", team.most_threads // WARP), ptx.special("tid.y") * warps)
     for address, word in in_block.fields(in_block.slot(first_slot + job.warp), state):
         ptx.store("shared", address, word, job.level == 0)
     ptx.order("bar.sync 0;")

@@ -31,8 +31,4 @@ def cubin(kernel: Callable[..., Any], spec: CudaSpec) -> bytes:
     )
     (name,) = re.findall(r"\.entry (\w+)", code)
     options = LinkerOptions(arch="sm_{}{}".format(*spec.capability))
-    return (
-        name.encode()
-        + b"\n"
-        + bytes(Linker(ObjectCode.from_ptx(code.encode()), options=options).link("cubin").code)
-    )
+    return name.encode() + b"\n" + bytes(Linker(ObjectCode.from_ptx(code.encode()), options=options).link("cubin").code)

@@ -48,15 +48,6 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
         seeding(descriptor, handle, ratio, reserve.address(reserve.states), state_bytes, seed)
         source, out = map(library.address, arrays)
         for tensor, offset, reserved_at, reserved in slabs:
-            call(
-                handle,
-                descriptor,
-                tensor,
-                source + offset,
-                tensor,
-                out + offset,
-                space + reserved_at,
-                reserved,
-            )
+            call(handle, descriptor, tensor, source + offset, tensor, out + offset, space + reserved_at, reserved)
 
     return canonical.on_contiguous(problem, library, device, driver.in_context(ordinal, launch))

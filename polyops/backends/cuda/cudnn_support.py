@@ -8,11 +8,7 @@ MOST_ELEMENTS = 2**31 - 1  # in one tensor descriptor
 
 def refusal(problem: Problem) -> str | None:
     options = problem.options
-    used = {
-        "where": problem.has("where"),
-        "causal": options.get("causal"),
-        "scale": options.get("scale", 1) != 1,
-    }
+    used = {"where": problem.has("where"), "causal": options.get("causal"), "scale": options.get("scale", 1) != 1}
     if refused := [name for name, is_used in used.items() if is_used]:
         return f"cuDNN has no {' or '.join(refused)}"
     for operand in problem.operands:

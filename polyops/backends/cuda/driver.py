@@ -34,12 +34,8 @@ def gpu_count() -> int:
 @functools.cache
 def capability(ordinal: int) -> tuple[int, int]:
     device = _call(driver.cuDeviceGet, ordinal)
-    major = _call(
-        driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-    )
-    return major, _call(
-        driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-    )
+    major = _call(driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    return major, _call(driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
 
 
 @functools.cache
@@ -90,16 +86,10 @@ class KernelLaunch:
         self, ordinal: int, function: int, blocks: int, block: tuple[int, int], cluster: int, overlaps: bool
     ) -> None:
         wanted = [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
-        wanted += [
-            (_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
-        ] * overlaps
+        wanted += [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlaps
         self._attributes = [struct.pack("I4x3I52x", *attribute) for attribute in wanted]
         self._attribute_memory = ctypes.create_string_buffer(b"".join(self._attributes))
-        self._ordinal, self._function, self._grid = (
-            ordinal,
-            ctypes.c_void_p(function),
-            (blocks, 1, 1, *block, 1),
-        )
+        self._ordinal, self._function, self._grid = (ordinal, ctypes.c_void_p(function), (blocks, 1, 1, *block, 1))
 
     def _config(self, stream: int) -> bytes:
         """A CUlaunchConfig."""
@@ -108,11 +98,7 @@ class KernelLaunch:
 
     def bound(self, fixed: bytes) -> Callable[[bytes, int], None]:
         """A function that launches on a stream, with the given words and then `fixed` as the parameter."""
-        bare, function, config = (
-            _bare("cuLaunchKernelEx"),
-            self._function,
-            functools.lru_cache(8)(self._config),
-        )
+        bare, function, config = (_bare("cuLaunchKernelEx"), self._function, functools.lru_cache(8)(self._config))
         in_own_context, by_reference, text = in_context(self._ordinal, bare), ctypes.byref, ctypes.c_char_p
 
         def launch(words: bytes, stream: int) -> None:

@@ -46,9 +46,7 @@ class CudaJob(Job):
         return Value(builder().extract_value(self._parameter, position), INT64)
 
     def fetch(self, bits: np.dtype, address: Value, lanes: int, live: Value | None) -> Value:
-        return ptx.load(
-            self.spec.load_hint if bits.itemsize * lanes == 16 else "global", bits, address, lanes, live
-        )
+        return ptx.load(self.spec.load_hint if bits.itemsize * lanes == 16 else "global", bits, address, lanes, live)
 
     def put(self, address: Value, bits: Value, live: Value | None) -> None:
         ptx.store("global", address, bits, live)
@@ -92,9 +90,13 @@ class CudaJob(Job):
             number = where(self.word("team.backwards") == 0, number, self.word("team.count") - 1 - number)
         rank = self.layout.row_rank
         if self.layout.across:
-            groups, rows = self.word("team.groups"), self.word(f"work.row{rank - 1}")
-            outer = number // groups if rank > 1 else constant(0)
-            first_row = ((number - outer * groups) * self.team.width + self.side) * self.lanes
+            vector, abreast = number * self.team.width + self.side, self.word("team.abreast")
+            exists, vector = (
+                exists & (vector < self.word("team.vectors")),
+                minimum(vector, self.word("team.vectors") - 1),
+            )
+            outer, rows = vector // abreast if rank > 1 else constant(0), self.word(f"work.row{rank - 1}")
+            first_row = (vector - outer * abreast) * self.lanes
             exists = exists & (first_row < rows)
             coordinates = [*self.coordinates(outer, "row", rank - 1), minimum(first_row, rows - self.lanes)]
         else:
@@ -112,9 +114,7 @@ class CudaJob(Job):
         """The columns that the whole team covers with one piece each."""
         in_warp = self.team.depth * self.piece_columns
         return (
-            (self.setting("warps") * self.setting("blocks") * in_warp).view(INT32)
-            if self.team.many_warps
-            else in_warp
+            (self.setting("warps") * self.setting("blocks") * in_warp).view(INT32) if self.team.many_warps else in_warp
         )
 
     def disguised(self, value: Value, use: str) -> Value:
@@ -133,15 +133,11 @@ class CudaJob(Job):
         remaining, distance = self.disguised(Ramp(first).distance_to(row.stop), use), self.piece_distance
         for number in range(self.team.pieces):
             offset, slide = (number * distance, 0) if isinstance(distance, int) else (0, distance)
-            column = Ramp(
-                first, offset, self.piece_columns, self.run, self.run * self.team.depth, slide, number
-            )
+            column = Ramp(first, offset, self.piece_columns, self.run, self.run * self.team.depth, slide, number)
             checked = column if self.spec.ragged else column.lane(0)
             inside = None if number < sure else checked.offsets() < remaining - number * slide
             # Threads that pass pairs to each other must skip a piece together.
-            start = (
-                replace(column, base=first - self.level * self.run) if self.team.interleaved == 2 else column
-            )
+            start = replace(column, base=first - self.level * self.run) if self.team.interleaved == 2 else column
             yield Piece(column, inside, start.lane(0) < row.limit if "limit" in row else None)
 
     def _in_pairs(self, operand: Access, piece: Piece) -> bool:
@@ -153,18 +149,12 @@ class CudaJob(Job):
 
         def start(operand: Access, piece: Piece) -> Any:
             if self._in_pairs(operand, piece):
-                return pairs.start_load(
-                    self.address(operand, row, piece.column), self.lanes // 2, piece.needed
-                )
+                return pairs.start_load(self.address(operand, row, piece.column), self.lanes // 2, piece.needed)
             return self.read_bits(operand, row, piece.column, both(piece.inside, piece.needed))
 
         def finish(operand: Access, piece: Piece, loaded: Any) -> Value:
             in_pairs = self._in_pairs(operand, piece)
-            return (
-                pairs.finish_load(self.address(operand, row, pieces[0].column), loaded)
-                if in_pairs
-                else loaded
-            )
+            return pairs.finish_load(self.address(operand, row, pieces[0].column), loaded) if in_pairs else loaded
 
         started = [[(operand, piece, start(operand, piece)) for operand in self.inputs] for piece in pieces]
         return [Values({load[0].name: finish(*load) for load in loads}) for loads in started]

@@ -3,6 +3,7 @@
 A thread takes its share in chunks, and loads all the pieces of a chunk before it uses any.
 """
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,11 +54,9 @@ def _load(job: CudaJob, row: Values, first: Value, sure: int) -> Chunk:
     if job.formula.wants_runs and job.spec.kernel == "held":
         # Once for all passes, while the loads are under way.
         def drawn(at: Values, piece: Piece) -> Value:
-            return where(job.formula.drawn(at), job.lane_bits(), 0).reduce(Value.__or__)
+            return where(job.formula.drawn(at), job.lane_bits(), 0).reduce(operator.or_)
 
-        draws = _each_piece(
-            job, row, first, (Values(),) * len(pieces), sure, "keys", drawn, constant(0, UINT32)
-        )
+        draws = _each_piece(job, row, first, (Values(),) * len(pieces), sure, "keys", drawn, constant(0, UINT32))
         chunk = [Values(loaded, drawn=bits) for loaded, (_, bits) in zip(chunk, draws, strict=True)]
     return tuple(chunk)
 
@@ -89,16 +88,14 @@ def _absorb(job: CudaJob, row: Values, first: Value, chunk: Chunk, sure: int, st
         return folded(job.key(at), piece.inside, formula.higher, formula.lowest)
 
     def terms(at: Values, piece: Piece) -> Sums:
-        return tuple(folded(term, piece.inside, Value.__add__, 0) for term in job.terms(at, peak))
+        return tuple(folded(term, piece.inside, operator.add, 0) for term in job.terms(at, peak))
 
     if formula.peaked:
         keys = [value for _, value in _each_piece(job, row, first, chunk, sure, "keys", key, peak)]
         peak = tree_reduce(formula.higher, keys if state is None else [*keys, state[0]])
     if not formula.sum_count:
         return peak, ()
-    sums = tree_reduce(
-        add, [value for _, value in _each_piece(job, row, first, chunk, sure, "terms", terms, zeros)]
-    )
+    sums = tree_reduce(add, [value for _, value in _each_piece(job, row, first, chunk, sure, "terms", terms, zeros)])
     return peak, sums if state is None else add(job.rebased(row, state, peak), sums)
 
 
@@ -111,9 +108,7 @@ def _summarise(job: CudaJob, row: Values, state: State) -> Values:
 def _emit(job: CudaJob, summary: Values, first: Value, chunk: Chunk, sure: int) -> None:
     if job.out is None:
         return
-    outputs = _each_piece(
-        job, summary, first, chunk, sure, "output", lambda at, _: job.output(at), job.filler()
-    )
+    outputs = _each_piece(job, summary, first, chunk, sure, "output", lambda at, _: job.output(at), job.filler())
     for piece, bits in outputs:
         job.store_piece(summary, piece, bits)
 
@@ -135,8 +130,7 @@ def load_all(job: CudaJob, rows: tuple[Values, ...]) -> tuple[Chunk, ...]:
 @step
 def summarise_all(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, ...]) -> tuple[Values, ...]:
     states = [
-        _absorb(job, row, row.first, chunk, job.team.sure_pieces, None)
-        for row, chunk in zip(rows, chunks, strict=True)
+        _absorb(job, row, row.first, chunk, job.team.sure_pieces, None) for row, chunk in zip(rows, chunks, strict=True)
     ]
     return tuple(_summarise(job, row, state) for row, state in zip(rows, states, strict=True))
 

@@ -41,9 +41,7 @@ def chip_of(ordinal: int) -> Chip:
 
 def _kernel_launch(grid: Grid, ordinal: int) -> driver.KernelLaunch:
     function = _function(grid.spec, ordinal)
-    return driver.KernelLaunch(
-        ordinal, function, grid.blocks, grid.block, grid.cluster, grid.spec.overlaps_launch
-    )
+    return driver.KernelLaunch(ordinal, function, grid.blocks, grid.block, grid.cluster, grid.overlaps)
 
 
 def _plan_that_fits(work: Work, ordinal: int, misaligned: frozenset[str]) -> Plan:

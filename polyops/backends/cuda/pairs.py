@@ -5,6 +5,8 @@ Here a thread's vector is a few pairs of columns, each beside the next thread's.
 odd place every word holds one value of each of two threads, who pass them on by shuffles.
 """
 
+import itertools
+
 from polyops.backends.cuda import ptx
 from polyops.backends.cuda.spec import WARP
 from polyops.dtypes import UINT16, UINT32
@@ -29,7 +31,7 @@ def finish_load(address: Value, loaded: tuple[Value, ...]) -> Value:
     *words, after = loaded
     thread, shift = ptx.special("laneid"), (address.astype(UINT32) & 2) * 8
     # The last thread's neighbour is the first thread, one word on.
-    offered = (where(thread == 0, later, word) for word, later in zip(words, words[1:], strict=False))
+    offered = (where(thread == 0, later, word) for word, later in itertools.pairwise(words))
     following = [*(ptx.from_thread(word, thread + 1) for word in offered), after]
     return concatenate([ptx.funnel(*pair, shift) for pair in zip(words, following, strict=True)]).view(UINT16)
 
@@ -46,6 +48,4 @@ def store(address: Value, bits: Value, live: Value) -> None:
             joined = ptx.funnel(ptx.from_thread(offered, thread - 1), word, 16)
             ptx.store("global", address + (i * _WARP_BYTES - 2), joined, None if i else thread > 0)
         ptx.store("global", address, bits[0], thread == 0)
-        ptx.store(
-            "global", address + ((len(words) - 1) * _WARP_BYTES + 2), bits[bits.lanes - 1], thread == WARP - 1
-        )
+        ptx.store("global", address + ((len(words) - 1) * _WARP_BYTES + 2), bits[bits.lanes - 1], thread == WARP - 1)

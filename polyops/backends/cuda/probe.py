@@ -36,9 +36,7 @@ def why_no_cupy() -> str | None:
     try:
         importlib.import_module("cupy")
     except ImportError as error:
-        return (
-            f"CuPy, which holds this input on the GPU, cannot be imported ({str(error).strip()}): {_INSTALL}"
-        )
+        return f"CuPy, which holds this input on the GPU, cannot be imported ({str(error).strip()}): {_INSTALL}"
     return None
 
 
@@ -49,11 +47,7 @@ def why_no_numba(device: str) -> str | None:
     if importlib.util.find_spec("numba_cuda") is None:
         return f"numba-cuda is missing: {_INSTALL}"
     capability = driver.capability(int(device.partition(":")[2] or 0))
-    return (
-        "the GPU has compute capability {}.{}, below 7.5".format(*capability)
-        if capability < _OLDEST_GPU
-        else None
-    )
+    return "the GPU has compute capability {}.{}, below 7.5".format(*capability) if capability < _OLDEST_GPU else None
 
 
 @functools.cache

@@ -14,13 +14,9 @@ _REGISTERS = {UINT16: "h", UINT32: "r", INT32: "r", UINT64: "l", INT64: "l", FLO
 _SHARED_SPACE = 3
 
 
-def instruction(
-    text: str, results: Sequence[np.dtype], *operands: Value, ordered: bool = False
-) -> list[Value]:
+def instruction(text: str, results: Sequence[np.dtype], *operands: Value, ordered: bool = False) -> list[Value]:
     """`$0` and on are the results, then the operands. An `ordered` one is never moved, merged or dropped."""
-    constraints = ["=" + _REGISTERS[dtype] for dtype in results] + [
-        _REGISTERS[value.dtype] for value in operands
-    ]
+    constraints = ["=" + _REGISTERS[dtype] for dtype in results] + [_REGISTERS[value.dtype] for value in operands]
     kinds = [llvm_type(dtype) for dtype in results]
     returned = ir.LiteralStructType(kinds) if len(kinds) > 1 else kinds[0] if kinds else ir.VoidType()
     signature = ir.FunctionType(returned, [value.llvm.type for value in operands])
@@ -66,9 +62,7 @@ class CudaTarget:
 
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
         if dtype != BFLOAT16:
-            return concatenate(
-                [instruction("cvt.f32.f16 $0, $1;", [FLOAT32], half)[0] for half in bits.split()]
-            )
+            return concatenate([instruction("cvt.f32.f16 $0, $1;", [FLOAT32], half)[0] for half in bits.split()])
         if bits.lanes == 1:
             return halves.widen_bfloat16(bits)
         words = bits.view(UINT32).split()
@@ -80,9 +74,7 @@ class CudaTarget:
             return halves.round_to_bfloat16(value)
         lanes = value.split()
         if len(lanes) == 1 or not self.is_ampere:
-            return concatenate(
-                [instruction(f"cvt.rn.{name}.f32 $0, $1;", [UINT16], lane)[0] for lane in lanes]
-            )
+            return concatenate([instruction(f"cvt.rn.{name}.f32 $0, $1;", [UINT16], lane)[0] for lane in lanes])
         pairs = zip(lanes[::2], lanes[1::2], strict=True)
         words = [instruction(f"cvt.rn.{name}x2.f32 $0, $2, $1;", [UINT32], *pair)[0] for pair in pairs]
         return concatenate(words).view(UINT16)
@@ -114,9 +106,7 @@ def load(space: str, bits: np.dtype, address: Value, lanes: int, live: Value | N
     register, count, kind = _registers(size)
     text = f"ld.{space}.{kind} {_listed(0, count)}, [${count}];"
     if live is not None:
-        text = "".join(f"mov.b{8 * register.itemsize} ${i}, 0; " for i in range(count)) + _guarded(
-            text, count + 1
-        )
+        text = "".join(f"mov.b{8 * register.itemsize} ${i}, 0; " for i in range(count)) + _guarded(text, count + 1)
     operands = (address,) if live is None else (address, live.astype(UINT32))
     loaded = concatenate(instruction(text, [register] * count, *operands, ordered=True))
     return loaded.astype(UINT8) if size == 1 else loaded.view(bits)
@@ -176,9 +166,7 @@ def send(address: Value, word: Value, barrier: Value) -> None:
 
 
 def wait_for_bytes(barrier: Value) -> None:
-    text = (
-        "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [$0], 0; @!open bra again;}"
-    )
+    text = "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [$0], 0; @!open bra again;}"
     instruction(text, [], barrier, ordered=True)
 
 

@@ -11,6 +11,7 @@ from polyops.backends.split import split
 from polyops.backends.work import Walk, Work
 from polyops.shapes import ceil_div
 
+_FEWEST_OVERLAPPED = 1 << 15  # elements: below this the host's time is what counts, and overlapping adds to it
 _FEWEST_THREADS = 128  # in a block: the GPU starts smaller ones too slowly
 
 
@@ -22,6 +23,7 @@ class Grid(NamedTuple):
     blocks: int
     block: tuple[int, int]
     cluster: int
+    overlaps: bool  # it may start while the kernel before it ends
 
 
 class Plan(NamedTuple):
@@ -29,9 +31,7 @@ class Plan(NamedTuple):
     workspace_bytes: int = 0
 
 
-def _grid(
-    work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str], backwards: bool = False
-) -> Grid:
+def _grid(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str], backwards: bool = False) -> Grid:
     kernel, lanes, team, warps, blocks, _ = geometry
 
     def loads_whole(walk: Walk) -> bool:
@@ -40,11 +40,14 @@ def _grid(
         aligned = walk.base not in misaligned and not any(step % size for step in others)
         return aligned and size <= ACCESS_BYTES and not team.interleaved
 
-    groups = ceil_div(work.rows[-1], team.width * lanes) if work.across else work.rows[-1]
-    count = math.prod(work.rows[:-1]) * groups
+    # Across rows, a team takes the next `width` vectors, even from two outer indices, unless it is wider than one.
+    abreast = max(work.rows[-1] // lanes, team.width) if work.across else work.rows[-1]
+    vectors = math.prod(work.rows[:-1]) * abreast
+    count = ceil_div(vectors, team.width)
     settings = {
         "count": count,
-        "groups": groups,
+        "vectors": vectors,
+        "abreast": abreast,
         "warps": warps,
         "blocks": blocks,
         "backwards": int(backwards),
@@ -55,8 +58,10 @@ def _grid(
     load_hint = "global" if work.emits else "global.L1::no_allocate"
     spec = CudaSpec(kernel, binding.layout, team, ragged, chip.capability, load_hint)
     threads = team.width * team.depth * warps
+    is_small = work.row_count * work.span < _FEWEST_OVERLAPPED and "@workspace" not in work.arguments
+    overlaps = spec.overlaps_launch and not is_small
     in_block = 1 if team.many_blocks else max(_FEWEST_THREADS // threads, 1)
-    return Grid(spec, binding, ceil_div(count, in_block * team.turns) * blocks, (threads, in_block), blocks)
+    return Grid(spec, binding, ceil_div(count, in_block * team.turns) * blocks, (threads, in_block), blocks, overlaps)
 
 
 def plan_for(work: Work, chip: Chip, misaligned: frozenset[str] = frozenset()) -> Plan:
@@ -67,9 +72,7 @@ def plan_for(work: Work, chip: Chip, misaligned: frozenset[str] = frozenset()) -
     stages = split(work, geometry.part)
     grids = [
         # The output stage starts from the end, which the cache still holds from the first stage.
-        _grid(
-            stage, geometry if stage.part else teams.for_merging(stage, chip), chip, misaligned, position == 2
-        )
+        _grid(stage, geometry if stage.part else teams.for_merging(stage, chip), chip, misaligned, position == 2)
         for position, stage in enumerate(stages.works)
     ]
     return Plan(grids, stages.workspace_bytes)

@@ -56,6 +56,13 @@ def _widest_lanes(work: Work) -> int:
     return min(ACCESS_BYTES // max(walk.itemsize for walk in walks), 8)
 
 
+def _aligned_lanes(work: Work, widest: int) -> int:
+    """The longest vector that the first operand's strides keep aligned."""
+    walk = work.elements[0]
+    steps = (*walk.rows[:-1], *walk.columns) if work.across else walk.rows
+    return max(math.gcd(widest * walk.itemsize, *steps) // walk.itemsize, 1)
+
+
 def _fitting_pieces(work: Work, lanes: int, registers: int) -> int:
     """How many vectors of every input fit in a thread's registers: a power of two."""
     each = sum(ceil_div(walk.itemsize * lanes, 4) for walk in work.elements if not walk.written)
@@ -86,25 +93,17 @@ def _spread(length: int, warp_columns: int, chip: Chip, spreads: Spreads) -> tup
 
 def _streamed(work: Work, lanes: int, team: Team, warp_columns: int, teams: int) -> Geometry:
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
-    fewest = (
-        4 if work.formula.reduces and team.pieces <= 8 else 1
-    )  # chunks for a thread, to repay merging its state
+    fewest = 4 if work.formula.reduces and team.pieces <= 8 else 1  # chunks for a thread, to repay merging its state
     warps = min(_power_of_two(ceil_div(work.length, warp_columns * fewest)), _BLOCK_WARPS)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not work.formula.reduces:
         each = _MOST_CHUNKS if work.formula.may_idle else 1  # even idle blocks take time to start
-    elif chunks <= _MOST_CHUNKS * (1 + work.formula.weighs) and (
-        work.batch_invariant or 16 * teams >= _TEAMS_WANTED
-    ):
+    elif chunks <= _MOST_CHUNKS * (1 + work.formula.weighs) and (work.batch_invariant or 16 * teams >= _TEAMS_WANTED):
         each = chunks
     else:
-        each = min(
-            max(chunks * (1 if work.batch_invariant else teams) // _TEAMS_WANTED, fewest), _MOST_CHUNKS
-        )
+        each = min(max(chunks * (1 if work.batch_invariant else teams) // _TEAMS_WANTED, fewest), _MOST_CHUNKS)
     team = replace(team, many_warps=True, resident_threads=768)
-    return Geometry(
-        "streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None
-    )
+    return Geometry("streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None)
 
 
 def _streamed_registers(work: Work) -> int:
@@ -115,11 +114,9 @@ def _along(work: Work, chip: Chip) -> Geometry:
     widest, run, length = _widest_lanes(work), work.columns[-1], work.length
     order_is_free = not (work.batch_invariant and work.formula.reduces)
     # Other rows start at any alignment, on which a thread's columns must not depend.
-    in_runs = run % widest == 0 or (
-        len(work.columns) == 1
-        and run >= 4 * widest
-        and (work.formula.wants_runs or (order_is_free and work.row_count == 1))
-    )
+    in_runs = run % widest == 0 or (len(work.columns) == 1 and run >= 4 * widest and work.formula.wants_runs)
+    if order_is_free and len(work.columns) == 1 and not work.formula.wants_runs and run >= 4 * widest:
+        in_runs = _aligned_lanes(work, widest) == widest
     lanes = widest if in_runs else math.gcd(run, widest) if length <= 4 or len(work.columns) > 1 else 1
     registers = _HELD_REGISTERS if _holds(work) else _STREAMED_REGISTERS
     vectors = ceil_div(length, lanes)
@@ -144,9 +141,7 @@ def _along(work: Work, chip: Chip) -> Geometry:
             sure = pieces // 2 if sure >= pieces // 2 else 0
         team = Team(WARP, pieces, sure, interleaved=interleaved, many_warps=True, most_threads=1024)
         team = replace(team, most_threads=BLOCK_THREADS, resident_threads=768) if small_random else team
-        return Geometry(
-            "held", lanes, replace(team, most_blocks=MOST_BLOCKS if blocks > 1 else 1), warps, blocks
-        )
+        return Geometry("held", lanes, replace(team, most_blocks=MOST_BLOCKS if blocks > 1 else 1), warps, blocks)
 
     registers = _streamed_registers(work) // (2 if interleaved == 2 and work.formula.weighs else 1)
     team = Team(WARP, _fitting_pieces(work, lanes, registers), interleaved=interleaved)
@@ -158,7 +153,8 @@ def _across(work: Work, chip: Chip) -> Geometry:
 
     def shaped(vector_bytes: int, registers: int) -> tuple[int, int, int]:
         """Lanes, the width that covers a cache line, and pieces."""
-        lanes = math.gcd(work.rows[-1], min(max(vector_bytes // itemsize, 1), _widest_lanes(work), 4))
+        widest = min(max(vector_bytes // itemsize, 1), _widest_lanes(work), 4)
+        lanes = math.gcd(work.rows[-1], _aligned_lanes(work, widest))
         width = min(_power_of_two(work.rows[-1] // lanes), 128 // (lanes * itemsize), WARP)
         return lanes, width, min(_fitting_pieces(work, lanes, registers), registers // lanes)
 
@@ -178,11 +174,7 @@ def _across(work: Work, chip: Chip) -> Geometry:
             full = work.length // (depth * warps * blocks)
             sure = next(sure for sure in (pieces * 3 // 4, pieces // 2, 0) if sure <= full)
             most_threads = max(_power_of_two(warps) * WARP, BLOCK_THREADS)
-            resident = (
-                1024
-                if _fitting_pieces(work, lanes, _HELD_REGISTERS) >= pieces and lanes * pieces <= 32
-                else 512
-            )
+            resident = 1024 if _fitting_pieces(work, lanes, _HELD_REGISTERS) >= pieces and lanes * pieces <= 32 else 512
             team = Team(depth, pieces, sure, width, 1, 0, True, most_threads, _power_of_two(blocks), resident)
             return Geometry("held", lanes, team, warps, blocks)
 
@@ -201,6 +193,4 @@ def for_merging(work: Work, chip: Chip) -> Geometry:
     width = min(_power_of_two(work.rows[-1]), WARP if work.length < 64 else 8) if work.across else 1
     warps = min(_power_of_two(ceil_div(work.length * width, 4 * WARP)), _BLOCK_WARPS if width == WARP else 32)
     most_threads = BLOCK_THREADS if width == WARP else 1024
-    return Geometry(
-        "streamed", 1, Team(WARP // width, 4, 0, width, many_warps=True, most_threads=most_threads), warps
-    )
+    return Geometry("streamed", 1, Team(WARP // width, 4, 0, width, many_warps=True, most_threads=most_threads), warps)
