@@ -79,6 +79,8 @@ def main():
             print(report.row(records[-1], rate, names), flush=True)
             path.write_text(json.dumps(results))
         print("", *report.summary(records, rate, names), sep="\n")
+    if abs((later := timing.copy_rate(device)) / rate - 1) > 0.1:
+        print(f"\nThe copy rate is now {later / 1e3:.0f} GB/s: something else is using this machine.")
 
 
 if __name__ == "__main__":

@@ -184,5 +184,5 @@ def test_losses_never_wait_for_the_gpu():
 
 @gpu
 def test_a_gpu_that_does_not_exist():
-    with pytest.raises(polyops.ArgumentError, match="cuda:77.*does not exist"):
+    with pytest.raises(polyops.ArgumentError, match=r"cuda:77.*does not exist"):
         ops.softmax(X, device="cuda:77")

@@ -28,7 +28,7 @@ def split(work: Work, part: int) -> Stages:
         return Stages([work.in_parts(part)])
     work = replace(work, arguments={**work.arguments, "@workspace": INT64})
     parted = work.in_parts(part)
-    at = len(work.rows) - work.across
+    at = work.part_dimension
     used = 0
 
     def allot(kind: str, rows: Shape, column_rank: int) -> list[Walk]:

@@ -70,9 +70,15 @@ class Work:
     def emits(self) -> bool:
         return any(walk.written for walk in self.elements)
 
+    @property
+    def part_dimension(self) -> int:
+        """Where parts go among the row dimensions, so that neighbouring tasks read neighbouring memory."""
+        source = self.elements[0]
+        return len(self.rows) - (self.across or 0 < abs(source.rows[-1]) < abs(source.columns[-1]))
+
     def in_parts(self, part: int) -> "Work":
         """Each row cut into rows of `part` columns, along a new row dimension."""
-        at = len(self.rows) - self.across
+        at = self.part_dimension
 
         def inserted(values: Shape, value: int) -> Shape:
             return (*values[:at], value, *values[at:])

@@ -146,7 +146,8 @@ def min_grad(x: Floats, dy: Any, axis: Any = None, **options: Any) -> Expected:
 
 def philox(counter: list[Any], key: list[int]) -> list[np.ndarray]:
     """Philox4x32-10 of four counter words (or arrays of them) and two key words."""
-    a, b, c, d = (np.asarray(word, np.uint64) for word in counter)
+    words: list[np.ndarray] = [np.asarray(word, np.uint64) for word in counter]
+    a, b, c, d = words
     low = np.uint64(0xFFFFFFFF)
     for _ in range(10):
         left, right = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)

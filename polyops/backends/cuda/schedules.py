@@ -38,10 +38,11 @@ def _grid(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str]
         size = lanes * walk.itemsize
         others = (*walk.rows[:-1], *walk.columns) if work.across else (*walk.rows, *walk.columns[:-1])
         aligned = walk.base not in misaligned and not any(step % size for step in others)
-        return aligned and size <= ACCESS_BYTES and not team.interleaved
+        overlaps = work.across and work.rows[-1] % lanes
+        return aligned and not overlaps and size <= ACCESS_BYTES and not team.interleaved
 
     # Across rows, a team takes the next `width` vectors, even from two outer indices, unless it is wider than one.
-    abreast = max(work.rows[-1] // lanes, team.width) if work.across else work.rows[-1]
+    abreast = max(ceil_div(work.rows[-1], lanes), team.width) if work.across else work.rows[-1]
     vectors = math.prod(work.rows[:-1]) * abreast
     count = ceil_div(vectors, team.width)
     settings = {

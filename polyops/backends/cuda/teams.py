@@ -56,13 +56,6 @@ def _widest_lanes(work: Work) -> int:
     return min(ACCESS_BYTES // max(walk.itemsize for walk in walks), 8)
 
 
-def _aligned_lanes(work: Work, widest: int) -> int:
-    """The longest vector that the first operand's strides keep aligned."""
-    walk = work.elements[0]
-    steps = (*walk.rows[:-1], *walk.columns) if work.across else walk.rows
-    return max(math.gcd(widest * walk.itemsize, *steps) // walk.itemsize, 1)
-
-
 def _fitting_pieces(work: Work, lanes: int, registers: int) -> int:
     """How many vectors of every input fit in a thread's registers: a power of two."""
     each = sum(ceil_div(walk.itemsize * lanes, 4) for walk in work.elements if not walk.written)
@@ -116,13 +109,14 @@ def _along(work: Work, chip: Chip) -> Geometry:
     # Other rows start at any alignment, on which a thread's columns must not depend.
     in_runs = run % widest == 0 or (len(work.columns) == 1 and run >= 4 * widest and work.formula.wants_runs)
     if order_is_free and len(work.columns) == 1 and not work.formula.wants_runs and run >= 4 * widest:
-        in_runs = _aligned_lanes(work, widest) == widest
+        in_runs = not any(step % (widest * work.elements[0].itemsize) for step in work.elements[0].rows)
     lanes = widest if in_runs else math.gcd(run, widest) if length <= 4 or len(work.columns) > 1 else 1
     registers = _HELD_REGISTERS if _holds(work) else _STREAMED_REGISTERS
     vectors = ceil_div(length, lanes)
     if vectors <= WARP * min(_fitting_pieces(work, lanes, registers), 4 if work.formula.wants_runs else 16):
         # Enough work for a thread to repay the shuffles, but two abreast: memory moves 32 bytes at once.
-        depth = max(_power_of_two(ceil_div(vectors, 2 if in_runs else 8)), min(vectors, 2))
+        each = (2 if in_runs else 8) * (1 if work.emits else 2)
+        depth = max(_power_of_two(ceil_div(vectors, each)), min(vectors, 2 if work.emits or in_runs else 1))
         return _in_one_warp(work, lanes, vectors, min(depth, WARP))
 
     interleaved = 0
@@ -154,7 +148,8 @@ def _across(work: Work, chip: Chip) -> Geometry:
     def shaped(vector_bytes: int, registers: int) -> tuple[int, int, int]:
         """Lanes, the width that covers a cache line, and pieces."""
         widest = min(max(vector_bytes // itemsize, 1), _widest_lanes(work), 4)
-        lanes = math.gcd(work.rows[-1], _aligned_lanes(work, widest))
+        # Reading a few rows twice, where the last vector overlaps, costs less than narrow vectors do.
+        lanes = widest if not work.emits and work.rows[-1] >= 8 * widest else math.gcd(work.rows[-1], widest)
         width = min(_power_of_two(work.rows[-1] // lanes), 128 // (lanes * itemsize), WARP)
         return lanes, width, min(_fitting_pieces(work, lanes, registers), registers // lanes)
 
