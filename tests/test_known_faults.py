@@ -211,3 +211,11 @@ def test_integer_sums_wrap_in_the_dtype_asked_for(numba_backend):
     x = np.int32([2**31 - 1, 3])
     assert_array_equal(numba_backend(ops.sum, x, dtype=np.int32), np.int32(-(2**31) + 2), strict=True)
     assert numba_backend(ops.sum_squares, x) == (2**31 - 1) ** 2 + 9
+
+
+def test_a_label_is_read_before_a_long_row_is_overwritten(numba_backend):
+    x, ids = np.random.default_rng(0).standard_normal((1, 700_001), f32), np.array([5])
+    logits = numba_backend.place(x.copy())
+    loss, _ = ops.cross_entropy_and_grad(logits, ids, out=logits)
+    for found, expected in zip((loss, logits), reference.cross_entropy_and_grad(np.float64(x), ids), strict=True):
+        assert_close(found, expected)

@@ -146,12 +146,17 @@ def work_for(problem: Problem) -> Work:
         columns = [rows.pop()]
     batch_invariant = shapes.is_last_axis(problem.axes, problem.shape)
     across = bool(rows) and (not columns or (not batch_invariant and distance(rows[-1]) < distance(columns[-1])))
+    # With nothing to reduce, vectors may as well run along whichever way the memory does.
+    turned = across and formula.spreads and bool(columns)
+    if turned:
+        rows, columns, across = _merged(sorted(rows[:-1] + columns, key=distance, reverse=True)), rows[-1:], False
     single: list[Dimension] = [(1, (0,) * len(walks))]
     rows, columns = rows or single, columns or single
 
     def placed(position: int, walk: Walk) -> Walk:
         row_steps, column_steps = (tuple(steps[position] for _, steps in group) for group in (rows, columns))
         role = Role.ROW if walk.dtype is None and not any(column_steps) else walk.role
+        role = Role.ELEMENT if turned and any(column_steps) else role
         return replace(walk, role=role, rows=row_steps, columns=column_steps)
 
     return Work(

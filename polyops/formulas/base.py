@@ -54,6 +54,8 @@ class Formula:
     beyond_limit: ClassVar[float] = 0.0
     # `begin` names as `idle` a row whose output is its input, in place: a schedule may leave it alone.
     may_idle: ClassVar[bool] = False
+    # `output` alone reads the per-row operands, and would do as well with one for each element.
+    spreads: ClassVar[bool] = False
     # Uses `drawn`, which is cheapest on runs of consecutive elements, even where they cannot be loaded as one.
     wants_runs: ClassVar[bool] = False
 

@@ -64,11 +64,11 @@ class IntegerMean(Averaging):
 
 @dataclass(frozen=True)
 class SumGrad(Averaging):
-    def begin(self, row: Values) -> dict[str, Value]:
-        return {"factor": (2 * row.dy if self.squares else row.dy) / row.count}
+    spreads = True
 
     def output(self, at: Values) -> Value:
-        return at.factor * at.x if self.squares else at.factor
+        factor = at.dy * ((2 if self.squares else 1) / at.count)
+        return factor * at.x if self.squares else factor
 
 
 @dataclass(frozen=True)

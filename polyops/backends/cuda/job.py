@@ -1,5 +1,6 @@
 """The job that CUDA steps are given: a thread's place in its team, and its share of a row."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from polyops.backends.cuda.spec import DISGUISED_USES, WARP, CudaSpec
 from polyops.backends.job import Job
 from polyops.backends.spec import Access, Step
 from polyops.dtypes import INT32, INT64, UINT32
-from polyops.lanes import Ramp, Value, Values, constant, minimum, where
+from polyops.lanes import Ramp, Value, Values, branch, constant, minimum, tree_reduce, where
 from polyops.lanes.target import builder
 
 
@@ -136,8 +137,8 @@ class CudaJob(Job):
             column = Ramp(first, offset, self.piece_columns, self.run, self.run * self.team.depth, slide, number)
             checked = column if self.spec.ragged else column.lane(0)
             inside = None if number < sure else checked.offsets() < remaining - number * slide
-            # Threads that pass pairs to each other must skip a piece together.
-            start = replace(column, base=first - self.level * self.run) if self.team.interleaved == 2 else column
+            # Threads that pass values to each other must skip a piece together.
+            start = replace(column, base=first - self.level * self.run) if self.team.interleaved else column
             yield Piece(column, inside, start.lane(0) < row.limit if "limit" in row else None)
 
     def _in_pairs(self, operand: Access, piece: Piece) -> bool:
@@ -165,6 +166,24 @@ class CudaJob(Job):
             pairs.store(self.address(self.out, row, piece.column), bits, row.exists)
         else:
             self.write_bits(self.out, row, piece.column, bits, both(piece.inside, row.exists))
+
+    def draw(self, row: Values, piece: Piece) -> Value:
+        """The formula's `drawn` for a piece, as a bit for each lane."""
+
+        def drawn(column: Ramp) -> Value:
+            kept = self.formula.drawn(self.view(row, column, Values()))
+            return where(kept, self.lane_bits(), 0).reduce(operator.or_)
+
+        def shared() -> Value:
+            """Each thread draws for consecutive columns of its warp's piece, and fetches the bits of its own."""
+            column, run = piece.column, self.run
+            bits = drawn(replace(column, base=column.base + self.level * (self.lanes - run), run=self.lanes))
+            places = [(self.level + i * WARP) * run for i in range(self.lanes // run)]
+            fetched = (ptx.from_thread(bits, at // self.lanes) >> (at & (self.lanes - 1)) for at in places)
+            return tree_reduce(operator.or_, [(one & (1 << run) - 1) << i * run for i, one in enumerate(fetched)])
+
+        compute = shared if self.team.interleaved else lambda: drawn(piece.column)
+        return compute() if piece.needed is None else branch(piece.needed, compute, lambda: constant(0, UINT32))
 
     def lane_bits(self) -> Value:
         return constant([1 << lane for lane in range(self.lanes)], UINT32)

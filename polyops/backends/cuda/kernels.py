@@ -10,8 +10,9 @@ from typing import Any
 from polyops.backends.cuda import combining, ptx
 from polyops.backends.cuda.compiler import step
 from polyops.backends.cuda.job import CudaJob, Piece
+from polyops.backends.cuda.spec import WARP
 from polyops.backends.job import State, add
-from polyops.dtypes import BOOL, UINT32
+from polyops.dtypes import BOOL
 from polyops.formulas.base import Sums
 from polyops.lanes import Value, Values, branch, constant, tree_reduce, where
 
@@ -51,14 +52,10 @@ def streamed(job: Any) -> None:
 def _load(job: CudaJob, row: Values, first: Value, sure: int) -> Chunk:
     pieces = list(job.pieces(row, first, sure, "loads"))
     chunk = job.load_chunk(row, pieces)
-    if job.formula.wants_runs and job.spec.kernel == "held":
-        # Once for all passes, while the loads are under way.
-        def drawn(at: Values, piece: Piece) -> Value:
-            return where(job.formula.drawn(at), job.lane_bits(), 0).reduce(operator.or_)
-
-        draws = _each_piece(job, row, first, (Values(),) * len(pieces), sure, "keys", drawn, constant(0, UINT32))
-        chunk = [Values(loaded, drawn=bits) for loaded, (_, bits) in zip(chunk, draws, strict=True)]
-    return tuple(chunk)
+    if not job.formula.wants_runs or not (job.spec.kernel == "held" or job.team.interleaved):
+        return tuple(chunk)
+    # Once for all passes, while the loads are under way.
+    return tuple(Values(loaded, drawn=job.draw(row, piece)) for loaded, piece in zip(chunk, pieces, strict=True))
 
 
 def _each_piece(
@@ -143,12 +140,15 @@ def emit_all(job: CudaJob, summaries: tuple[Values, ...], chunks: tuple[Chunk, .
 
 @step
 def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
-    """This thread's first chunk, the last column at which one is complete, the row's end, and the stride."""
-    distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, 0)
-    # The same for a whole warp, and short of the last column: a pair's load takes in the value after it.
+    """This thread's first chunk, the last column at which one is complete, where to stop, and the stride.
+
+    Threads that pass values to each other all take the same turns.
+    """
+    distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, -WARP * job.lanes)
+    # Short of the last column: a pair's load takes in the value after it.
     in_warp = job.team.depth * job.piece_columns - job.level * job.run + (job.team.interleaved == 2)
     reach = (job.team.pieces - 1) * distance + in_warp
-    return row.first, stop - reach, stop, job.team.pieces * distance
+    return row.first, stop - reach, stop + job.level * job.run * bool(job.team.interleaved), job.team.pieces * distance
 
 
 @step

@@ -67,6 +67,11 @@ def _holds(work: Work) -> bool:
     return work.formula.reduces and work.emits
 
 
+def _is_heavy(work: Work) -> bool:
+    """Random numbers, and exponentials in float64, need more registers than a full multiprocessor leaves."""
+    return work.formula.wants_runs or (work.formula.weighs and work.formula.dtype.itemsize == 8)
+
+
 def _in_one_warp(work: Work, lanes: int, vectors: int, depth: int, width: int = 1) -> Geometry:
     pieces = next(count for count in _PIECE_COUNTS[1:] if count * depth >= vectors)
     sure = _PIECE_COUNTS[_PIECE_COUNTS.index(pieces) - 1]
@@ -87,7 +92,7 @@ def _spread(length: int, warp_columns: int, chip: Chip, spreads: Spreads) -> tup
 def _streamed(work: Work, lanes: int, team: Team, warp_columns: int, teams: int) -> Geometry:
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
     fewest = 4 if work.formula.reduces and team.pieces <= 8 else 1  # chunks for a thread, to repay merging its state
-    warps = min(_power_of_two(ceil_div(work.length, warp_columns * fewest)), _BLOCK_WARPS)
+    warps = min(_power_of_two(ceil_div(work.length, warp_columns * fewest * (1 + work.formula.weighs))), _BLOCK_WARPS)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not work.formula.reduces:
         each = _MOST_CHUNKS if work.formula.may_idle else 1  # even idle blocks take time to start
@@ -95,7 +100,8 @@ def _streamed(work: Work, lanes: int, team: Team, warp_columns: int, teams: int)
         each = chunks
     else:
         each = min(max(chunks * (1 if work.batch_invariant else teams) // _TEAMS_WANTED, fewest), _MOST_CHUNKS)
-    team = replace(team, many_warps=True, resident_threads=768)
+    roomy = lanes * team.pieces > 16 or work.across or _is_heavy(work)
+    team = replace(team, many_warps=True, resident_threads=768 if roomy else 1024)
     return Geometry("streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None)
 
 
@@ -107,13 +113,18 @@ def _along(work: Work, chip: Chip) -> Geometry:
     widest, run, length = _widest_lanes(work), work.columns[-1], work.length
     order_is_free = not (work.batch_invariant and work.formula.reduces)
     # Other rows start at any alignment, on which a thread's columns must not depend.
-    in_runs = run % widest == 0 or (len(work.columns) == 1 and run >= 4 * widest and work.formula.wants_runs)
-    if order_is_free and len(work.columns) == 1 and not work.formula.wants_runs and run >= 4 * widest:
-        in_runs = not any(step % (widest * work.elements[0].itemsize) for step in work.elements[0].rows)
+    in_runs = run % widest == 0
+    if len(work.columns) == 1 and run >= 4 * widest:
+        if work.formula.wants_runs and run < WARP * widest:
+            in_runs = True
+        elif order_is_free:
+            in_runs = not any(step % (widest * work.elements[0].itemsize) for step in work.elements[0].rows)
     lanes = widest if in_runs else math.gcd(run, widest) if length <= 4 or len(work.columns) > 1 else 1
     registers = _HELD_REGISTERS if _holds(work) else _STREAMED_REGISTERS
     vectors = ceil_div(length, lanes)
-    if vectors <= WARP * min(_fitting_pieces(work, lanes, registers), 4 if work.formula.wants_runs else 16):
+    if vectors <= WARP * min(
+        _fitting_pieces(work, lanes, registers), (4 if in_runs else 3) if work.formula.wants_runs else 16
+    ):
         # Enough work for a thread to repay the shuffles, but two abreast: memory moves 32 bytes at once.
         each = (2 if in_runs else 8) * (1 if work.emits else 2)
         depth = max(_power_of_two(ceil_div(vectors, each)), min(vectors, 2 if work.emits or in_runs else 1))
@@ -124,9 +135,11 @@ def _along(work: Work, chip: Chip) -> Geometry:
         lanes, interleaved = widest, 2 if widest == 8 else 1
     pieces = _fitting_pieces(work, lanes, _HELD_REGISTERS)
     pieces -= interleaved == 2 and pieces > 4  # loads of pairs need registers to spare
-    small_random = work.formula.wants_runs and length <= BLOCK_THREADS * lanes * min(pieces, 4)
-    pieces = min(pieces, 4) if small_random else pieces  # random numbers need registers too
-    if _holds(work) and (spread := _spread(length, WARP * lanes * pieces, chip, _SPREADS)):
+    heavy = _is_heavy(work)
+    if work.formula.wants_runs and length <= BLOCK_THREADS * lanes * 4:
+        pieces = min(pieces, 4)
+    spreads = ((_BLOCK_WARPS, 1), (_BLOCK_WARPS, MOST_BLOCKS)) * heavy + _SPREADS
+    if _holds(work) and (spread := _spread(length, WARP * lanes * pieces, chip, spreads)):
         warps, blocks = spread
         sure = min((length - 1) // (WARP * lanes * warps * blocks), pieces - 1)
         if interleaved or length % lanes:  # checking each lane is costly, so leave just one piece to check
@@ -134,7 +147,8 @@ def _along(work: Work, chip: Chip) -> Geometry:
         else:
             sure = pieces // 2 if sure >= pieces // 2 else 0
         team = Team(WARP, pieces, sure, interleaved=interleaved, many_warps=True, most_threads=1024)
-        team = replace(team, most_threads=BLOCK_THREADS, resident_threads=768) if small_random else team
+        if heavy and warps <= _BLOCK_WARPS:
+            team = replace(team, most_threads=BLOCK_THREADS, resident_threads=768)
         return Geometry("held", lanes, replace(team, most_blocks=MOST_BLOCKS if blocks > 1 else 1), warps, blocks)
 
     registers = _streamed_registers(work) // (2 if interleaved == 2 and work.formula.weighs else 1)
