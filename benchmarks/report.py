@@ -25,7 +25,7 @@ def _figure(us):
 
 
 def row(record, rate, names):
-    times = [_figure(record["us"].get(name)) or "wrong" * (name in record["error"]) for name in ("polyops", *names)]
+    times = [_figure(record["us"].get(name)) or "failed" * (name in record["failed"]) for name in ("polyops", *names)]
     return f"| {case_of(record)} | {share_of_floor(record, rate):.0%} | {' | '.join(times)} |"
 
 

@@ -87,29 +87,34 @@ def _time(contender, sets, device):
 
 
 def measure(case, device, names, timed=True):
-    """The case's record. A peer whose result is wrong is left out and listed; polyops' being wrong raises."""
+    """The case's record. A peer that fails or is wrong is listed as such; for polyops, either raises."""
     torch.manual_seed(0)
     count = min(-(-_L2_OVERFLOW_BYTES // case.input_bytes), 16) if device == "cuda" and timed else 1
     tensors = [workloads.inputs(case, device) for _ in range(count)]
     error_of = workloads.checker(case, tensors[0])
-    record = {**asdict(case), "bytes": workloads.bytes_moved(case), "us": {}, "error": {}}
-    for name in ("polyops", *names):
+    record = {**asdict(case), "bytes": workloads.bytes_moved(case), "us": {}, "error": {}, "failed": {}}
+
+    def run(name):
         contender = _contender(name, case, device)
         if contender.function is None:
-            continue
+            return
         sets = [[contender.convert(tensor) for tensor in one] for one in tensors]
-        with np.errstate(all="ignore"):
-            results = contender.function(*sets[0])
-            if not timed:
-                continue
+        results = contender.function(*sets[0])
+        if timed:
             results = [_to_tensor(r, device) for r in (results if isinstance(results, tuple) else (results,))]
             record["error"][name] = error = error_of(results)
             del results
-            if error <= TOLERANCE[case.dtype]:
-                record["us"][name] = _time(contender, sets, device)
-            elif name == "polyops":
-                raise AssertionError(f"{case}: polyops is off by {error:.1e}")
-        del contender, sets
+            if not error <= TOLERANCE[case.dtype]:
+                raise AssertionError(f"{case}: off by {error:.1e}")
+            record["us"][name] = _time(contender, sets, device)
+
+    with np.errstate(all="ignore"):
+        run("polyops")
+        for name in names:
+            try:
+                run(name)
+            except Exception as error:
+                record["failed"][name] = repr(error)[:200]
     if device == "cuda":
         gc.collect(0)
         torch.cuda.empty_cache()

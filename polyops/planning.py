@@ -194,7 +194,7 @@ def _direct(
 
     def one_result(arrays: Arrays, out: Any, scalars: Arrays) -> Any:
         result = allocate()
-        launch((*arrays[:count], result), scalars)
+        launch((arrays[0], result) if count == 1 else (*arrays[:count], result), scalars)
         return result
 
     return one_result
