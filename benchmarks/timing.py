@@ -41,6 +41,7 @@ def replayed(call, sets):
         for number in range(count):
             results[number % sets] = call(number)
         graph.capture_end()
+    queued(lambda _: graph.replay())  # lets the clocks settle after whatever ran before
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(REPEATS + 1)]
     for mark in marks:
         graph.replay()

@@ -63,6 +63,8 @@ class Softmax(_Layer):
 
     def forward(self, x: Array, training: bool = True) -> Array:
         """The softmax of `x`. With `training=False` nothing is kept."""
+        with naming("Softmax.forward"):
+            training = checks.flag("training", training)
         y = ops.softmax(x, self.axis, algorithm=self.algorithm, device=self.device, backend=self.backend)
         if training:
             self.kept.append(y)

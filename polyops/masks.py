@@ -99,6 +99,8 @@ def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, b
             seed = library_of(x).fresh_seed(x) if training else 0
         elif isinstance(seed, np.generic) or not hasattr(seed, "shape"):
             seed = unsigned("seed", seed)
+        else:  # the caller may go on counting in that array before the gradient is due
+            seed = library_of(seed).copy(seed)
         if backend == "cudnn" and offset:
             raise ArgumentError(f"backend 'cudnn' takes no offset, but got offset={offset}")
         if backend == "cudnn" and not isinstance(seed, int):

@@ -14,12 +14,20 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def is_integer(value: Any) -> bool:
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return not isinstance(value, bool)
+
+
 def canonical_axes(axis: Any, shape: Shape) -> Shape:
     """`axis` as sorted, non-negative axes. As in NumPy, a 0-d array accepts 0 and -1."""
     if axis is None:
         return tuple(range(len(shape)))
     listed = axis if isinstance(axis, tuple | list) else (axis,)
-    if any(isinstance(one, bool) or not hasattr(one, "__index__") for one in listed):
+    if not all(map(is_integer, listed)):
         raise ArgumentTypeError(f"axis must be an int, a tuple of ints or None, not {axis!r}")
     rank = max(len(shape), 1)
     if not all(-rank <= operator.index(one) < rank for one in listed):

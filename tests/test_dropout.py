@@ -110,7 +110,9 @@ def test_outside_training_it_copies(any_backend):
 
 
 def test_an_array_as_seed(numba_backend):
-    y, mask = numba_backend(ops.dropout, ONES[:999], 0.3, seed=np.array(11))
+    seed = numba_backend.place(np.array(11))
+    y, mask = numba_backend(ops.dropout, ONES[:999], 0.3, seed=seed)
+    seed += 1  # as a step counter would, before the gradient is taken
     assert_array_equal(y != 0, reference.dropout_pattern((999,), 0.3, 11))
     assert_array_equal(pickle.loads(pickle.dumps(mask)).to_array(), y != 0)
 

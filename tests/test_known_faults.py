@@ -219,3 +219,17 @@ def test_a_label_is_read_before_a_long_row_is_overwritten(numba_backend):
     loss, _ = ops.cross_entropy_and_grad(logits, ids, out=logits)
     for found, expected in zip((loss, logits), reference.cross_entropy_and_grad(np.float64(x), ids), strict=True):
         assert_close(found, expected)
+
+
+def test_a_float_result_of_integers_does_not_wrap(numba_backend):
+    assert numba_backend(ops.sum, np.full(10, 17 * 10**17), dtype=np.float64) == 1.7e19
+    assert numba_backend(ops.sum_squares, np.array([4 * 10**9]), average=True) == 1.6e19
+
+
+def test_the_smallest_scale_keeps_masked_elements_at_zero(numba_backend):
+    assert_array_equal(numba_backend(ops.softmax, f32([0, -np.inf]), scale=2e-35), [1, 0])
+
+
+def test_a_mean_over_labels_that_weigh_nothing_is_nan(numba_backend):
+    loss, gradient = numba_backend(ops.cross_entropy_and_grad, f32([[0, 1]]), np.array([0]), weight=f32([0, 1]))
+    assert np.isnan([loss, *gradient[0]]).all()

@@ -64,6 +64,9 @@ class Library:
         """A view, broadcast to `shape` and then with its axes in `order`."""
         raise NotImplementedError
 
+    def copy(self, array: Any) -> Any:
+        return self.direct(array).copy()
+
     def assign(self, destination: Any, source: Any) -> None:
         destination[...] = source
 

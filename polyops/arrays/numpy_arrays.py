@@ -55,6 +55,12 @@ class NumpyArrays(Library):
         return None if array.flags.writeable else "it is read-only"
 
 
+def _holds_a_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_holds_a_mask(item) for item in value if not isinstance(item, float | int))
+    return isinstance(value, np.ma.MaskedArray)
+
+
 class ArrayLikes(NumpyArrays):
     """Lists, scalars, and objects with `__array__`."""
 
@@ -64,11 +70,11 @@ class ArrayLikes(NumpyArrays):
         return False
 
     def direct(self, array: Any) -> Any:
-        if isinstance(array, np.ma.MaskedArray):
+        if _holds_a_mask(array):
             raise ArgumentTypeError("a masked array is not accepted: pass its `.filled(...)`, or use where=")
         try:
             return super().direct(np.asarray(array))
-        except ValueError as error:
+        except (ValueError, TypeError, RuntimeError) as error:
             raise ArgumentError(f"a {type(array).__name__} could not be read as an array: {error}") from None
 
     def why_unwritable(self, array: Any) -> str | None:

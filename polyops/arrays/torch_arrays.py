@@ -181,6 +181,9 @@ class TorchTensors(Library):
     def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
         return array.expand(shape).permute(order)
 
+    def copy(self, array: Any) -> Any:
+        return array.clone()
+
     def assign(self, destination: Any, source: Any) -> None:
         destination.copy_(source)
 

@@ -39,8 +39,8 @@ def formula_for(problem: Problem) -> Formula:
     if problem.part is not None:
         stage, whole = problem.part.stage, formula_for(problem.whole)
         return whole if stage is Stage.ALL else cast(Formula, _STAGES[stage](whole))
-    if problem.compute.kind != "f" and (problem.op == "mean" or problem.options.get("average")):
-        return reductions.IntegerMean.of(problem)
+    if problem.compute.kind != "f" and problem.results[0].info.dtype.kind == "f":
+        return reductions.ExactSum.of(problem)
     if problem.has("b") or problem.has("sign"):
         return weighted.FORMULAS[problem.op].of(problem)
     formula = _FORMULAS.get((problem.op, problem.options.get("algorithm", ""))) or _FORMULAS[problem.op]

@@ -41,13 +41,15 @@ class LabelWeightSum(Labelled):
 
     @property
     def sum_count(self) -> int:
-        return 1
+        return 2
 
     def terms(self, at: Values, peak: Value) -> Sums:
-        return (where(self.is_ignored(at), 0, self.label_weight(at)),)
+        return tuple(where(self.is_ignored(at), 0, term) for term in (self.label_weight(at), constant(1, self.dtype)))
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
-        return {"result": sums[0]}
+        # 0 stands for no labels at all. Labels that all weigh nothing have no mean, as in PyTorch.
+        weight, labels = sums
+        return {"result": where((weight == 0) & (labels > 0), math.nan, weight)}
 
 
 @dataclass(frozen=True)

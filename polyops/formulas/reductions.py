@@ -41,8 +41,8 @@ class Sum(Averaging):
 
 
 @dataclass(frozen=True)
-class IntegerMean(Averaging):
-    """Sums each term's high and low 32 bits apart, so that the total is exact and does not wrap."""
+class ExactSum(Averaging):
+    """Integers with a float result. Their high and low 32 bits are summed apart, so that nothing wraps."""
 
     @property
     def sum_count(self) -> int:

@@ -41,14 +41,18 @@ def float_dtypes(first: ArrayInfo, dtype: Any) -> tuple[np.dtype, np.dtype]:
 
 
 def number(name: str, value: Any) -> float:
-    if isinstance(value, numbers.Real) or (getattr(value, "shape", None) == () and "complex" not in str(value.dtype)):
+    is_real_array = getattr(value, "shape", None) == () and dtypes.from_any(value.dtype) in dtypes.SUPPORTED
+    if not isinstance(value, numbers.Real) and not is_real_array:
+        raise ArgumentTypeError(f"{name} must be a real number, not {value!r}")
+    try:
         return float(value)
-    raise ArgumentTypeError(f"{name} must be a real number, not {value!r}")
+    except OverflowError:
+        raise ArgumentError(f"{name} is too large for a float") from None
 
 
 def positive(name: str, value: Any, compute: np.dtype) -> float:
-    """A factor that stays finite and non-zero in the compute dtype, as does its inverse."""
-    checked, smallest = number(name, value), 4 * float(np.finfo(compute).tiny)
+    """A factor that, like its inverse, leaves any exponent of the compute dtype finite."""
+    checked, smallest = number(name, value), 1024 * float(np.finfo(compute).tiny)
     if not 0 < checked < math.inf:
         raise ArgumentError(f"{name} must be finite and positive, not {value!r}")
     if not smallest <= checked <= 1 / smallest:

@@ -8,7 +8,7 @@ from polyops import shapes
 from polyops.dtypes import INT64, UINT64
 from polyops.errors import ArgumentError, ArgumentTypeError
 from polyops.inference import checks
-from polyops.inference.softmax import masking_options
+from polyops.inference.softmax import masking_options, softmax, softmax_grad
 from polyops.problem import ArrayInfo, Operand, Problem, Role
 from polyops.shapes import Shape
 
@@ -49,6 +49,15 @@ def dropout(
     return Problem(
         op, x.shape, (), x.dtype, plain.compute, plain.inputs + seeds, plain.results, {"ratio": ratio}, scalars
     )
+
+
+def softmax_alone(op: str, *arguments: Any) -> Problem:
+    """softmax_dropout outside training."""
+    return softmax("softmax", *arguments)
+
+
+def softmax_alone_grad(op: str, *arguments: Any) -> Problem:
+    return softmax_grad("softmax_grad", *arguments)
 
 
 def softmax_dropout(

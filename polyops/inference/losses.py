@@ -12,7 +12,7 @@ from polyops.shapes import Shape
 
 
 def checked_ignore_index(ignore_index: Any) -> int:
-    if not hasattr(ignore_index, "__index__") or not -(2**63) <= operator.index(ignore_index) < 2**63:
+    if not shapes.is_integer(ignore_index) or not -(2**63) <= operator.index(ignore_index) < 2**63:
         raise ArgumentTypeError(f"ignore_index must be a 64-bit int, not {ignore_index!r}")
     return operator.index(ignore_index)
 

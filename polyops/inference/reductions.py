@@ -21,8 +21,11 @@ def _integer_dtypes(op: str, x: ArrayInfo, average: bool, dtype: Any) -> tuple[n
     if op in _EXTREMA:
         return dtypes.widened(x.dtype), checks.chosen_dtype(dtype, x.dtype, ())
     if op == "mean" or average:
-        return total, checks.chosen_dtype(dtype, FLOAT64, [FLOAT32])
-    return total, checks.chosen_dtype(dtype, total, (*dtypes.INTEGERS, FLOAT32, FLOAT64))
+        result = checks.chosen_dtype(dtype, FLOAT64, [FLOAT32])
+    else:
+        result = checks.chosen_dtype(dtype, total, (*dtypes.INTEGERS, FLOAT32, FLOAT64))
+    # A float result must not wrap, and the square of a 64-bit integer would.
+    return FLOAT64 if op == "sum_squares" and x.dtype.itemsize == 8 and result.kind == "f" else total, result
 
 
 def _axes_and_rows(op: str, x: ArrayInfo, axis: Any, keepdims: Any) -> tuple[Shape, Shape]:

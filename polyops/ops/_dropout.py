@@ -6,7 +6,6 @@ from polyops import masks
 from polyops.dispatch import Array, dispatch
 from polyops.inference import dropout as infer
 from polyops.masks import DropoutMask
-from polyops.ops._softmax import softmax
 
 
 def _apply(
@@ -108,7 +107,8 @@ def softmax_dropout(
     if mask.training:
         y = _apply_fused("softmax_dropout", (x, None, where), mask, (None, scale, causal, dtype), device, backend, out)
     else:
-        y = softmax(x, scale=scale, where=where, causal=causal, device=device, backend=backend, out=out, dtype=dtype)
+        options = (-1, "accurate", scale, causal, dtype)
+        y = dispatch(("softmax_dropout", infer.softmax_alone, options, device, backend), (x, where), out)
     mask.shape = tuple(y.shape)
     return y, mask
 

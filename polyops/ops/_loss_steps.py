@@ -1,7 +1,6 @@
 """The kernel calls that make up a loss: the mean's divisor, the rows, and their reduction."""
 
 import functools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from polyops.arrays import library_of
 from polyops.dispatch import Array, dispatch
-from polyops.errors import ArgumentError, naming
+from polyops.errors import ArgumentError, ArgumentTypeError, naming
 from polyops.inference import checks
 from polyops.inference import losses as infer
 from polyops.problem import Problem
@@ -31,7 +30,9 @@ def check_host_labels(op: str, name: str, logits: Array, labels: Array, axis: An
     """Raises for a label out of range, if that takes no wait for a GPU. Inference finds the other faults."""
     library = library_of(labels)
     with naming(op):
-        if labels is None or library.is_lazy or library.device(labels) != "cpu":
+        if labels is None:
+            raise ArgumentTypeError(f"{name} must be an array, not None")
+        if library.is_lazy or library.device(labels) != "cpu":
             return
         direct = library.direct(labels)
         values, classes = library_of(direct).to_host(direct), class_count(logits, axis)
@@ -121,6 +122,6 @@ class Loss:
         """The gradient, after the rows' losses if the op gives both."""
         if dy is None:
             raise ArgumentError(f"{self.op}: dy must be a scalar or one value per row, not None")
-        if isinstance(dy, float | int | np.floating) and math.fabs(dy) < 1e38:
+        if isinstance(dy, float | int | np.floating) and abs(dy if isinstance(dy, int) else float(dy)) < 1e38:
             return self._rows(None, self.divisor, out, dtype, (float(dy),))
         return self._rows(dy, self.divisor, out, dtype)

@@ -102,7 +102,7 @@ def sum_squares(
 ) -> Array:
     """sum(x * x) over `axis`, divided by n if `average`. Of nothing it is 0, or NaN as an average.
 
-    Integers are squared in 64 bits, and then follow `sum` or `mean`.
+    Integers follow `sum`, or `mean` as an average. For a float result, 64-bit integers are squared as floats.
 
     >>> ops.sum_squares([3.0, 4.0])
     np.float64(25.0)

@@ -108,5 +108,6 @@ RULES: dict[tuple[str, Any], tuple[type[Rule], Callable[..., Any]]] = {
     ("dropout_grad", dropout.dropout): (_Dropout, dropout.dropout),
     ("dropout_grad", dropout.copy): (_Dropout, dropout.copy),
     ("softmax_dropout", dropout.softmax_dropout): (_SoftmaxDropout, dropout.softmax_dropout),
+    ("softmax_dropout", dropout.softmax_alone): (_Softmax, dropout.softmax_alone_grad),
     ("token_logprobs", losses.token_logprobs): (_TokenLogprobs, losses.token_logprobs_grad),
 }

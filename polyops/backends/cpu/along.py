@@ -78,9 +78,9 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
         if stages & FINISH:
             summary = finish(job, row, peak, sums)
             if not stages & EMIT:
-                keep(job, records, (peak, sums, picked(job, row)))
+                keep(job, records, (peak, sums))
         elif stages & EMIT:
-            summary = resume(job, row, recall(job, records, (peak, sums, picked(job, row))))
+            summary = resume(job, row, recall(job, records, (peak, sums)))
         else:
             continue
 
@@ -186,15 +186,8 @@ def narrow(job: CpuJob, sums: Sums) -> Sums:
 
 
 @step
-def picked(job: CpuJob, row: Values) -> Values:
-    """Recorded, because by the last stage another thread may have overwritten that element."""
-    return Values(picked=row.picked) if job.formula.picks else Values()
-
-
-@step
-def resume(job: CpuJob, row: Values, record: tuple[Value, Sums, Values]) -> Values:
-    peak, sums, extras = record
-    return job.summarise(Values(row, **extras), (peak, sums))
+def resume(job: CpuJob, row: Values, state: State) -> Values:
+    return job.summarise(row, state)
 
 
 @step

@@ -12,7 +12,7 @@ from polyops.problem import Problem
 from polyops.registry import Launch
 
 _ALGORITHMS = {"fast": 0, "accurate": 1, "log": 2}
-_CHANNEL_MODE = 1
+_INSTANCE_MODE, _CHANNEL_MODE = 0, 1
 
 
 def prepare(problem: Problem, library: Library, device: str) -> Launch:
@@ -22,6 +22,7 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
     real = ctypes.c_double if problem.dtype == FLOAT64 else ctypes.c_float
     one, zero = ctypes.pointer(real(1)), ctypes.pointer(real(0))
     outer, length, inner = canonical.outer_n_inner(problem)
+    mode = _INSTANCE_MODE if inner == 1 else _CHANNEL_MODE  # they then mean the same
     most = cudnn_support.MOST_ELEMENTS // (length * inner)
     slabs = [
         (
@@ -36,6 +37,6 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
         *inputs, out = map(library.address, arrays)
         for offset, descriptor in slabs:
             read = (argument for address in inputs for argument in (descriptor, address + offset))
-            call(handle, algorithm, _CHANNEL_MODE, one, *read, zero, descriptor, out + offset)
+            call(handle, algorithm, mode, one, *read, zero, descriptor, out + offset)
 
     return canonical.on_contiguous(problem, library, device, driver.in_context(ordinal, launch))

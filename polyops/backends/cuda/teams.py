@@ -84,7 +84,8 @@ def _spread(length: int, warp_columns: int, chip: Chip, spreads: Spreads) -> tup
     needed = ceil_div(length, warp_columns)
     for block_warps, most_blocks in spreads:
         if needed <= block_warps * min(most_blocks, chip.most_blocks):
-            blocks = ceil_div(needed, block_warps)
+            # Blocks that each fill a multiprocessor would leave many idle in a cluster of middling size.
+            blocks = ceil_div(needed, block_warps) if block_warps < 32 else min(most_blocks, chip.most_blocks)
             return ceil_div(needed, blocks), blocks
     return None
 
