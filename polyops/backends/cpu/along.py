@@ -31,6 +31,7 @@ from polyops.lanes import Value, Values, branch, constant, maximum, minimum, whe
 
 # Additions to one accumulator before it is emptied into the next: longer runs drift.
 RUN = 16
+_FEWEST_AHEAD = 1024  # elements by which a prefetch must lead, to cover the latency of memory
 
 
 def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
@@ -158,10 +159,11 @@ def _terms(job: CpuJob, row: Values, column: Value, peak: Value, weights: Value)
 def terms(job: CpuJob, row: Values, column: Value, peak: Value, weights: Value) -> Sums:
     if job.formula.weighs and job.layout.column_rank == 1:
         # This pass computes and the others only move data, so it fetches for them.
-        ahead = minimum(job.word("along.segment"), job.word("work.length"))
+        ahead = minimum(job.word("along.segment"), maximum(job.word("work.length"), _FEWEST_AHEAD))
         for operand in job.streams():
-            address = job.address(operand, row, job.column(column if operand.written else column + ahead))
-            machine.prefetch(address, operand.written)
+            address = job.address(operand, row, job.column(column + (_FEWEST_AHEAD // 4 if operand.written else ahead)))
+            for line in range(0, job.lanes * operand.itemsize, 64):
+                machine.prefetch(address + line, operand.written)
     return _terms(job, row, column, peak, weights)
 
 

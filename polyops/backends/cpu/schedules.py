@@ -60,8 +60,8 @@ def _lanes(work: Work) -> int:
 
 def _along_lanes(work: Work) -> int:
     formula = work.formula
-    # Two exponentials under way hide each other's latency, if the row repays the longer tail.
-    vectors = 2 if formula.weighs and work.length >= 512 else 1
+    # Two exponentials under way hide each other's latency, if registers and the row's length allow.
+    vectors = 2 if formula.weighs and formula.sum_count <= 2 and work.length >= 512 else 1
     if formula.wants_runs:  # eight lanes share a block of random bits, and blocks should fill vectors too
         vectors = 2 if formula.reduces else 4
     return min(_lanes(work) * vectors, 1 << work.length.bit_length() - 1)

@@ -24,8 +24,8 @@ from polyops.lanes import Value
 from polyops.lanes.target import builder
 
 _I64 = ir.IntType(64)
-# About 0.1 to 0.3 ms: long enough to bridge the Python between two calls, and little to waste after the last.
-PATIENCE = 4000
+# Pauses, about 0.2 to 0.4 ms: enough to bridge the Python between two calls, and little to take from other pools.
+PATIENCE = 8000
 
 
 class Board:
@@ -106,7 +106,7 @@ def lead(board: Any, posting: int, words: int, scratch: int) -> None:
 
 def follow(board: Any, thread: int, scratch: int, unused: int) -> None:
     """Helps with each kernel posted, and returns when none has come for a while."""
-    done, waited = 0, 0
+    done, waited = -1, 0
     while waited < PATIENCE:
         generation = read(board, GENERATION)
         if generation & 1 and generation != done and thread < read(board, THREADS):
@@ -117,4 +117,4 @@ def follow(board: Any, thread: int, scratch: int, unused: int) -> None:
             done, waited = generation, 0
         else:
             pause(board)
-            waited += 1
+            waited += generation != done  # waiting for another thread's last task is not idleness

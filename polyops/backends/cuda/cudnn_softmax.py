@@ -22,7 +22,8 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
     real = ctypes.c_double if problem.dtype == FLOAT64 else ctypes.c_float
     one, zero = ctypes.pointer(real(1)), ctypes.pointer(real(0))
     outer, length, inner = canonical.outer_n_inner(problem)
-    mode = _INSTANCE_MODE if inner == 1 else _CHANNEL_MODE  # they then mean the same
+    # With nothing after the axis the modes mean the same, and on long rows channel mode's gradient is 100x slower.
+    mode = _INSTANCE_MODE if inner == 1 and length > 256 else _CHANNEL_MODE
     most = cudnn_support.MOST_ELEMENTS // (length * inner)
     slabs = [
         (

@@ -23,13 +23,14 @@ _PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # each is a kernel, so th
 # Warps in a block and blocks in a cluster, best first: small blocks overlap each other's loads and stores.
 Spreads = tuple[tuple[int, int], ...]
 _SPREADS = ((16, 1), (4, MOST_BLOCKS), (8, MOST_BLOCKS), (16, MOST_BLOCKS), (32, MOST_BLOCKS))
-# Across rows, best first: bytes in a vector, registers of data, the cache line's share, and spreads.
-_ACROSS_CHOICES: tuple[tuple[int, int, int, Spreads], ...] = (
-    (8, _HELD_REGISTERS, 1, ((8, 1),)),
-    (8, _HELD_REGISTERS, 2, ((8, 1),)),
-    (16, 2 * _HELD_REGISTERS, 1, ((8, MOST_BLOCKS), (16, MOST_BLOCKS))),
-    (16, 2 * _HELD_REGISTERS, 2, ((16, MOST_BLOCKS),)),
-    (16, 2 * _HELD_REGISTERS, 4, ((16, MOST_BLOCKS),)),
+# Across rows, best first: bytes in a vector, registers of data, the most values in them, the part of a cache
+# line that a team covers, and spreads.
+_ACROSS_CHOICES: tuple[tuple[int, int, int, int, Spreads], ...] = (
+    (8, _HELD_REGISTERS, 32, 1, ((8, 1),)),
+    (8, _HELD_REGISTERS, 32, 2, ((8, 1),)),
+    (16, 2 * _HELD_REGISTERS, 64, 1, ((8, MOST_BLOCKS), (16, MOST_BLOCKS))),
+    (16, 2 * _HELD_REGISTERS, 128, 2, ((8, MOST_BLOCKS), (16, MOST_BLOCKS))),
+    (16, 2 * _HELD_REGISTERS, 128, 4, ((16, MOST_BLOCKS),)),
 )
 
 
@@ -160,13 +161,13 @@ def _along(work: Work, chip: Chip) -> Geometry:
 def _across(work: Work, chip: Chip) -> Geometry:
     itemsize = max(walk.itemsize for walk in work.elements)
 
-    def shaped(vector_bytes: int, registers: int) -> tuple[int, int, int]:
+    def shaped(vector_bytes: int, registers: int, values: int = 32) -> tuple[int, int, int]:
         """Lanes, the width that covers a cache line, and pieces."""
         widest = min(max(vector_bytes // itemsize, 1), _widest_lanes(work), 4)
         # Reading a few rows twice, where the last vector overlaps, costs less than narrow vectors do.
         lanes = widest if not work.emits and work.rows[-1] >= 8 * widest else math.gcd(work.rows[-1], widest)
         width = min(_power_of_two(work.rows[-1] // lanes), 128 // (lanes * itemsize), WARP)
-        return lanes, width, min(_fitting_pieces(work, lanes, registers), registers // lanes)
+        return lanes, width, min(_fitting_pieces(work, lanes, registers), values // lanes)
 
     # Each lane has a state of its own to merge, so a thread that holds short rows takes narrow vectors.
     lanes, width, pieces = shaped(8 if _holds(work) else ACCESS_BYTES, _HELD_REGISTERS)
@@ -175,8 +176,8 @@ def _across(work: Work, chip: Chip) -> Geometry:
         abreast = min(_power_of_two(work.rows[-1] // lanes), WARP // depth)
         return _in_one_warp(work, lanes, work.length, depth, abreast)
 
-    for vector_bytes, registers, narrowing, spreads in _ACROSS_CHOICES if _holds(work) else ():
-        lanes, width, pieces = shaped(vector_bytes, registers)
+    for vector_bytes, registers, values, narrowing, spreads in _ACROSS_CHOICES if _holds(work) else ():
+        lanes, width, pieces = shaped(vector_bytes, registers, values)
         width = max(width // narrowing, 1)
         depth, pieces = WARP // width, min(pieces, 16 if lanes == 1 else 32)
         if spread := _spread(work.length, depth * pieces, chip, spreads):
