@@ -149,8 +149,8 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
         early = used(20_000)
         print(*used(100_000) - early)
     """).split()
-    assert int(host) < 8 << 20
-    assert int(device) < 2 << 20
+    assert int(host) < 8 << 20, "the process grew"
+    assert int(device) < 2 << 20, "CuPy's pool grew"
 
 
 EVERY_SCHEDULE = """

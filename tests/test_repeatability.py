@@ -22,7 +22,7 @@ def test_a_rows_bits_do_not_depend_on_its_batch(numba_backend, op, length):
         extras = {"dy": 1.0, "reduction": "none"} if op.startswith("cross") else {}
 
         def run(*arguments, extras=extras):
-            return to_numpy(getattr(ops, op)(*arguments, axis=-1, dtype=np.float32, **extras))
+            return to_numpy(getattr(ops, op)(*arguments, axis=-1, **extras))
 
         whole = run(*arrays)
         for part in (slice(1, 2), slice(2, 3), slice(1, None, 2), slice(None, None, -1)):

@@ -20,6 +20,7 @@ from polyops.shapes import ceil_div
 # Elements that repay one more thread, and that a thread claims at once. An exponential costs about four.
 _ELEMENTS_PER_THREAD = 1 << 15
 _ELEMENTS_PER_CLAIM = 1 << 15
+_ELEMENTS_PER_WAKE = 1 << 19  # waking a sleeping thread costs the caller a system call
 
 
 def _cost(work: Work) -> int:
@@ -32,7 +33,9 @@ def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], N
     helpers = min(thread_limit, one.tasks, effort // _ELEMENTS_PER_THREAD)
     if helpers > 1:
         claims = min(max(effort // _ELEMENTS_PER_CLAIM, helpers), 16 * helpers)
-        return pool.shared(kernel, one.tasks, ceil_div(one.tasks, claims), helpers)
+        return pool.shared(
+            kernel, one.tasks, ceil_div(one.tasks, claims), helpers, ceil_div(effort, _ELEMENTS_PER_WAKE)
+        )
     return lambda words, shared: pool.run_alone(kernel, words, one.tasks, shared)
 
 

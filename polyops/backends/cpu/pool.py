@@ -50,12 +50,12 @@ class _Pool:
         self.doorbells: list[queue.SimpleQueue[None]] = []  # worker i + 1 sleeps on the i-th
         self.asleep: set[int] = set()
 
-    def wake(self, threads: int) -> None:
+    def wake(self, threads: int, most: int) -> None:
         while len(self.doorbells) < threads - 1:
             self.doorbells.append(queue.SimpleQueue())
             arguments = (len(self.doorbells), loader.load("sharing", "follow"))
             threading.Thread(target=self._work, args=arguments, name="polyops", daemon=True).start()
-        for thread in [thread for thread in self.asleep.copy() if thread < threads]:
+        for thread in sorted(thread for thread in self.asleep.copy() if thread < threads)[:most]:
             self.asleep.discard(thread)
             self.doorbells[thread - 1].put(None)
 
@@ -81,8 +81,13 @@ def run_alone(kernel: Callable[..., None], words: bytes, tasks: int, shared_scra
     kernel(words, None, ctypes.c_int64(tasks), ctypes.c_void_p(shared_scratch) if shared_scratch else scratch.pointer)
 
 
-def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) -> Callable[[bytes, int], None]:
-    """A function of a kernel's words and its shared scratch address (or 0) that runs it on `threads`."""
+def shared(
+    kernel: Callable[..., None], tasks: int, grain: int, threads: int, most_woken: int
+) -> Callable[[bytes, int], None]:
+    """A function of a kernel's words and its shared scratch address (or 0) that runs it on `threads`.
+
+    A call wakes at most `most_woken` sleepers, so a run of small calls gathers its threads by degrees.
+    """
     lead, threads = loader.load("sharing", "lead"), min(threads, _MOST_THREADS)
     address = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
     posting = struct.Struct("7q").pack
@@ -94,7 +99,7 @@ def shared(kernel: Callable[..., None], tasks: int, grain: int, threads: int) ->
             return
         try:
             if pool.asleep or len(pool.doorbells) < threads - 1:
-                pool.wake(threads)
+                pool.wake(threads, most_woken)
             lead(pool.board, posting(0, address, 0, tasks, grain, threads, shared_scratch), words, scratch.pointer)
         finally:
             pool.in_use.release()
