@@ -109,9 +109,9 @@ def test_it_installs_and_runs_outside_the_checkout(source, tmp_path):
     python, requirement = tmp_path / "venv" / "bin" / "python", f"git+{ROOT.as_uri()}"
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     if source == "wheel":
-        subprocess.run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, requirement], check=True)
+        subprocess.run([python, "-I", "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, requirement], check=True)
         (requirement,) = tmp_path.glob("*.whl")
-    subprocess.run([python, "-m", "pip", "install", "-q", requirement], check=True)
+    subprocess.run([python, "-I", "-m", "pip", "install", "-q", requirement], check=True)
     output = subprocess.run([python, "-I", "-m", "polyops"], cwd=tmp_path, check=True, capture_output=True, text=True)
     assert "the usable backends agree" in output.stdout
     assert list(tmp_path.glob("venv/lib/*/site-packages/polyops/py.typed"))
