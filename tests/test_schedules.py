@@ -118,3 +118,9 @@ def test_a_thousand_lengths_need_at_most_forty_kernels(lengths, dtype):
     works = [work_of("softmax", (64, length), -1, dtype) for length in lengths]
     assert len({grid.spec for work in works for grid in schedules.plan_for(work, HOPPER).grids}) <= 40
     assert len({one.spec for work in works for one in plan_for(work, 2).passes}) <= 40
+
+
+@pytest.mark.parametrize(("length", "inner"), [(100_000, 5), (60_000, 8), (32_768, 17), (28_000, 17)])
+def test_long_rows_few_abreast_stay_inside_the_scratch_memory(length, inner):
+    # With this many outer indices the rows are not cut into parts, so one task keeps all their weights.
+    assert check_op("softmax", "cpu", "numba", "float32", [((8, length, inner), 1)], options=[False])

@@ -137,7 +137,10 @@ def _across_pass(work: Work) -> Pass:
     formula, lanes, tile = work.formula, _across_lanes(work), _tile(work)
     tiles = max((work.rows[-1] - lanes) // tile + 1, 1)
     binding = bind(work, lanes, {"across.tile": tile, "across.tiles": tiles})
-    fits = work.span * tile * formula.dtype.itemsize <= 2 * KEPT_WEIGHTS_BYTES
+    # A slot takes a whole vector for each column, however few its lanes, and the last tile may have one more.
+    slots = ceil_div(min(tile + lanes - 1, work.rows[-1]), lanes)
+    has_room = SLOTS_BYTES + slots * (work.span | 1) * VECTOR_BYTES <= SCRATCH_BYTES
+    fits = has_room and work.span * tile * formula.dtype.itemsize <= 2 * KEPT_WEIGHTS_BYTES
     narrow = tile < work.rows[-1] and tile * formula.dtype.itemsize < 2048
     spec = CpuSpec("across", binding.layout, formula.reuses_weight and formula.reduces and work.emits and fits, narrow)
     return Pass(spec, binding, math.prod(work.rows[:-1]) * tiles, _size(work))
