@@ -57,15 +57,18 @@ class Job:
         bits = self.word_bits(position)
         return (bits if dtype.itemsize == 8 else bits.astype(UINT32)).view(dtype)
 
-    def coordinates(self, index: Value, kind: str, rank: int) -> list[Value]:
-        """A flat index as coordinates on the first `rank` row or column dimensions."""
+    def divide(self, index: Value, word: str) -> tuple[Value, Value]:
+        """The quotient and remainder."""
+        size = maximum(self.word(word), 1)
+        return index // size, index % size
+
+    def coordinates(self, index: Value, kind: str, stop: int, start: int = 0) -> list[Value]:
+        """A flat index as coordinates on the row or column dimensions from `start` to `stop`."""
         found = []
-        for dimension in range(rank - 1, 0, -1):
-            size = maximum(self.word(f"work.{kind}{dimension}"), 1)
-            outer = index // size
-            found.append(index - outer * size)
-            index = outer
-        return [index, *reversed(found)][:rank]
+        for dimension in range(stop - 1, start, -1):
+            index, coordinate = self.divide(index, f"work.{kind}{dimension}")
+            found.append(coordinate)
+        return [index, *reversed(found)][: stop - start]
 
     def _offset(self, operand: Access, kind: str, coordinates: Sequence[Value]) -> Any:
         return sum(c * self.word(f"{operand.name}.{kind}{d}") for d, c in enumerate(coordinates))

@@ -76,6 +76,11 @@ class Work:
         source = self.elements[0]
         return len(self.rows) - (self.across or 0 < abs(source.rows[-1]) < abs(source.columns[-1]))
 
+    def with_rows_in(self, order: Sequence[int]) -> "Work":
+        """The same work, with its row dimensions in another order."""
+        walks = tuple(replace(walk, rows=tuple(walk.rows[d] for d in order)) for walk in self.walks)
+        return replace(self, rows=tuple(self.rows[d] for d in order), walks=walks)
+
     def in_parts(self, part: int) -> "Work":
         """Each row cut into rows of `part` columns, along a new row dimension."""
         at = self.part_dimension

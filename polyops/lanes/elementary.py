@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,13 +16,6 @@ LOG2E = 1 / LN2
 _EXP2_DEGREE = {FLOAT32: 5, FLOAT64: 11}
 _ATANH_TERMS = {FLOAT32: 6, FLOAT64: 12}
 _SIGNED_BITS: dict[np.dtype, np.dtype] = {FLOAT32: INT32, FLOAT64: INT64}
-
-
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """By pairs of terms, which halves the chain of dependent steps that limits a CPU. The count is even."""
-    pairs = [fma(x, odd, even) for even, odd in zip(coefficients[::2], coefficients[1::2], strict=True)]
-    square = x * x
-    return functools.reduce(lambda higher, pair: fma(higher, square, pair), reversed(pairs))
 
 
 @functools.cache
@@ -51,7 +43,8 @@ def exp2(x: Value, factor: Value | float, may_overflow: bool = False) -> Value:
     rounder = 1.5 * 2.0**info.nmant + bias
     rounded = fma(x, factor, rounder)
     scale = (rounded.view(_SIGNED_BITS[x.dtype]) << info.nmant).view(x.dtype)
-    return _polynomial(fma(x, factor, rounder - rounded), _exp2_coefficients(_EXP2_DEGREE[x.dtype])) * scale
+    remainder = fma(x, factor, rounder - rounded)
+    return target().polynomial(remainder, _exp2_coefficients(_EXP2_DEGREE[x.dtype])) * scale
 
 
 def log1p(x: Value) -> Value:
@@ -64,7 +57,7 @@ def log1p(x: Value) -> Value:
     fraction = (bits - (exponent << mantissa_bits)).view(dtype) - 1
     fraction = where(exponent == 0, x, fraction)  # x still has the digits that adding 1 lost
     ratio = fraction * (fraction + 2).reciprocal()
-    series = _polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[dtype])])
+    series = target().polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[dtype])])
     result = fma(exponent.astype(INT32).astype(dtype), LN2, series * ratio)
     special = where(whole == 0, -math.inf, where(whole < 0, math.nan, whole))
     return where((whole > 0) & (whole < math.inf), result, special)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Protocol
@@ -26,6 +26,9 @@ class Target(Protocol):
 
     def reciprocal(self, value: Value) -> Value:
         """Within one unit in the last place, and exact for a power of two."""
+
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        """The constant term comes first, and the count is even."""
 
     def hardware_exp2(self, x: Value, factor: Value | float) -> Value | None: ...
 

@@ -3,6 +3,7 @@
 import functools
 import os
 import platform
+from collections.abc import Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from polyops.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16
-from polyops.lanes import Value, constant, halves, where
+from polyops.lanes import Value, constant, fma, halves, where
 from polyops.lanes.target import builder
 from polyops.lanes.value import llvm_type
 
@@ -78,6 +79,12 @@ class CpuTarget:
 
     def reciprocal(self, value: Value) -> Value:
         return 1 / value
+
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        # By pairs of terms, which halves the chain of dependent steps.
+        pairs = [fma(x, odd, even) for even, odd in zip(coefficients[::2], coefficients[1::2], strict=True)]
+        square = x * x
+        return functools.reduce(lambda higher, pair: fma(higher, square, pair), reversed(pairs))
 
     def hardware_exp2(self, x: Value, factor: Value | float) -> None:
         return None

@@ -25,7 +25,7 @@ step = step_decorator(extending, models)
 def cubin(kernel: Callable[..., Any], spec: CudaSpec) -> bytes:
     """The entry point's name, a newline, and machine code. PTX from a new compiler fails on an old driver."""
     job = JobType((CudaJob, spec), ir.LiteralStructType([ir.IntType(64)] * len(spec.layout.words)))
-    bounds = (spec.team.most_threads, spec.team.resident_threads // spec.team.most_threads)
+    bounds = (spec.most_threads, max(spec.team.resident_threads // spec.most_threads, 1))
     code, _ = numba.cuda.compile(
         kernel, numba.void(job), device=False, abi="numba", cc=spec.capability, launch_bounds=bounds
     )

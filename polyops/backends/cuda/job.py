@@ -1,20 +1,16 @@
 """The job that CUDA steps are given: a thread's place in its team, and its share of a row."""
 
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
-from polyops.backends.cuda import pairs, ptx
-from polyops.backends.cuda.spec import DISGUISED_USES, WARP, CudaSpec
+from polyops.backends.cuda import ptx
+from polyops.backends.cuda.spec import ACCESS_BYTES, DISGUISED_USES, WARP, CudaSpec
 from polyops.backends.job import Job
-from polyops.backends.spec import Access, Step
 from polyops.dtypes import INT32, INT64, UINT32
-from polyops.lanes import Ramp, Value, Values, branch, constant, minimum, tree_reduce, where
+from polyops.lanes import Ramp, Value, Values, constant, minimum, where
 from polyops.lanes.target import builder
 
 
@@ -38,16 +34,17 @@ class CudaJob(Job):
 
     def __init__(self, spec: CudaSpec, words: ir.Value) -> None:
         super().__init__(spec.layout)
-        self.spec, self.team, self._parameter = spec, spec.team, words
+        self.spec, self.team, self.parameter = spec, spec.team, words
         self.target = ptx.CudaTarget(spec.capability)
         self.piece_columns = 1 if self.layout.across else self.lanes
         self.run = self.team.interleaved or self.piece_columns
 
     def word_bits(self, position: int) -> Value:
-        return Value(builder().extract_value(self._parameter, position), INT64)
+        return Value(builder().extract_value(self.parameter, position), INT64)
 
     def fetch(self, bits: np.dtype, address: Value, lanes: int, live: Value | None) -> Value:
-        return ptx.load(self.spec.load_hint if bits.itemsize * lanes == 16 else "global", bits, address, lanes, live)
+        passes_by = self.out is None and bits.itemsize * lanes == ACCESS_BYTES
+        return ptx.load("global.L1::no_allocate" if passes_by else "global", bits, address, lanes, live)
 
     def put(self, address: Value, bits: Value, live: Value | None) -> None:
         ptx.store("global", address, bits, live)
@@ -55,60 +52,80 @@ class CudaJob(Job):
     def setting(self, name: str) -> Value:
         return self.word(f"team.{name}").astype(UINT32)
 
-    @cached_property
-    def _thread(self) -> Value:
+    def divide(self, index: Value, word: str) -> tuple[Value, Value]:
+        quotient = ptx.multiply_high(index << 1, self.word(f"{word}.inverse")) >> self.word(f"{word}.shift")
+        return quotient, index - quotient * self.word(word)
+
+    # The thread's place
+
+    @property
+    def thread(self) -> Value:
+        """Its number among the threads that its team has in this block."""
         return ptx.special("tid.x")
+
+    @property
+    def team_in_block(self) -> Value:
+        return ptx.special("tid.y")
 
     @property
     def side(self) -> Value:
         """Which of the team's vectors of rows this thread works on."""
-        return self._thread & (self.team.width - 1)
+        return self.thread & (self.team.width - 1)
 
     @property
     def level(self) -> Value:
         """Its place among the threads of its warp that share those rows."""
-        return (self._thread // self.team.width) & (self.team.depth - 1)
+        return (self.thread // self.team.width) & (self.team.depth - 1)
 
     @property
     def warp(self) -> Value:
-        return self._thread // WARP if self.team.many_warps else constant(0, UINT32)
+        return self.thread // WARP if self.team.many_warps else constant(0, UINT32)
 
-    @property
-    def rank(self) -> Value:
-        """Its block's place in the cluster."""
-        return ptx.special("cluster_ctarank") if self.team.many_blocks else constant(0, UINT32)
+    # Its rows
 
-    @property
-    def is_leader(self) -> Value:
-        return (self.level | self.warp | self.rank) == 0
+    def _group_and_rank(self, block: Value) -> tuple[Value, Value]:
+        """Which group of teams a block belongs to, and its place among their blocks."""
+        if self.team.clustered:
+            return ptx.special("clusterid.x").astype(INT64), ptx.special("cluster_ctarank")
+        if not self.team.relayed:
+            return block, constant(0, UINT32)
+        group, rank = self.divide(block, "team.blocks")
+        return group, rank.astype(UINT32)
 
-    def open_turn(self, turn: int) -> Values:
+    def _coordinates(self, number: Value) -> tuple[list[Value], Value | None]:
+        """Those of a team's row, and whether this thread has one."""
+        leading: list[Value] = []
+        last = self.layout.row_rank - 1
+        if self.spec.crossed and last:
+            number, *leading = self.divide(number, "work.row0")
+        if not self.layout.across:
+            return leading + self.coordinates(number, "row", last + 1, len(leading)), None
+        vector, vectors = number * self.team.width + self.side, self.word("team.vectors")
+        exists, vector = vector < vectors, minimum(vector, vectors - 1)
+        outer, vector = self.divide(vector, "team.abreast") if last > len(leading) else (constant(0), vector)
+        first_row, rows = vector * self.lanes, self.word(f"work.row{last}")
+        others = self.coordinates(outer, "row", last, len(leading))
+        return [*leading, *others, minimum(first_row, rows - self.lanes)], exists & (first_row < rows)
+
+    def open_turn(self, block: Value, turn: int) -> Values:
         """The row of one of the team's turns. Past the last row there is a copy of it, which does not exist."""
-        block = ptx.special("clusterid.x" if self.team.many_blocks else "ctaid.x").astype(INT64)
-        number = (block * self.team.turns + turn) * ptx.special("ntid.y") + ptx.special("tid.y")
-        exists, number = number < self.word("team.count"), minimum(number, self.word("team.count") - 1)
+        group, rank = self._group_and_rank(block)
+        count = self.word("team.count")
+        team_number = (group * self.team.turns + turn) * ptx.special("ntid.y") + self.team_in_block
+        number = minimum(team_number, count - 1)
         if self.spec.kernel == "streamed":
-            number = where(self.word("team.backwards") == 0, number, self.word("team.count") - 1 - number)
-        rank = self.layout.row_rank
-        if self.layout.across:
-            vector, abreast = number * self.team.width + self.side, self.word("team.abreast")
-            exists, vector = (
-                exists & (vector < self.word("team.vectors")),
-                minimum(vector, self.word("team.vectors") - 1),
-            )
-            outer, rows = vector // abreast if rank > 1 else constant(0), self.word(f"work.row{rank - 1}")
-            first_row = (vector - outer * abreast) * self.lanes
-            exists = exists & (first_row < rows)
-            coordinates = [*self.coordinates(outer, "row", rank - 1), minimum(first_row, rows - self.lanes)]
-        else:
-            coordinates = self.coordinates(number, "row", rank)
-        row = self.open_row(coordinates, exists=exists)
-        if self.formula.may_idle:
-            row["exists"] = exists & ~row.idle
-        member = self.rank * self.setting("warps") + self.warp
-        in_warp = self.level * self.run
-        row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + in_warp)
+            number = where(self.word("team.backwards") == 0, number, count - 1 - number)
+        coordinates, has_row = self._coordinates(number)
+        row = self.open_row(coordinates, rank=rank, team_number=team_number)
+        row["exists"] = both(both(team_number < count, has_row), ~row.idle if self.formula.may_idle else None)
+        member = rank * self.setting("warps") + self.warp
+        row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + self.level * self.run)
         return row
+
+    def leads(self, row: Values) -> Value:
+        return row.exists & ((self.level | self.warp | row.rank) == 0)
+
+    # Its share of a row
 
     @property
     def piece_distance(self) -> Value | int:
@@ -123,9 +140,7 @@ class CudaJob(Job):
 
         It would otherwise unpack a chunk once for all its uses, and spill what no longer fits in registers.
         """
-        size = value.dtype.itemsize * value.lanes
-        held = self.spec.kernel == "held" and use in DISGUISED_USES
-        if not held or size < 4 or (value.dtype.itemsize >= 4 and value.dtype != INT32):
+        if self.spec.kernel != "held" or use not in DISGUISED_USES or value.dtype.itemsize * value.lanes < 4:
             return value
         return (value.view(UINT32) ^ self.setting(f"zero_for_{use}")).view(value.dtype)
 
@@ -141,56 +156,14 @@ class CudaJob(Job):
             start = replace(column, base=first - self.level * self.run) if self.team.interleaved else column
             yield Piece(column, inside, start.lane(0) < row.limit if "limit" in row else None)
 
-    def _in_pairs(self, operand: Access, piece: Piece) -> bool:
-        paired = self.team.interleaved == 2 == operand.itemsize
-        return paired and operand.column_step is Step.UNIT and piece.inside is None
-
-    def load_chunk(self, row: Values, pieces: list[Piece]) -> list[Values]:
-        """Starts every load before it waits for any."""
-
-        def start(operand: Access, piece: Piece) -> Any:
-            if self._in_pairs(operand, piece):
-                return pairs.start_load(self.address(operand, row, piece.column), self.lanes // 2, piece.needed)
-            return self.read_bits(operand, row, piece.column, both(piece.inside, piece.needed))
-
-        def finish(operand: Access, piece: Piece, loaded: Any) -> Value:
-            in_pairs = self._in_pairs(operand, piece)
-            return pairs.finish_load(self.address(operand, row, pieces[0].column), loaded) if in_pairs else loaded
-
-        started = [[(operand, piece, start(operand, piece)) for operand in self.inputs] for piece in pieces]
-        return [Values({load[0].name: finish(*load) for load in loads}) for loads in started]
-
-    def store_piece(self, row: Values, piece: Piece, bits: Value) -> None:
-        assert self.out is not None
-        if self._in_pairs(self.out, piece):
-            pairs.store(self.address(self.out, row, piece.column), bits, row.exists)
-        else:
-            self.write_bits(self.out, row, piece.column, bits, both(piece.inside, row.exists))
-
-    def draw(self, row: Values, piece: Piece) -> Value:
-        """The formula's `drawn` for a piece, as a bit for each lane."""
-
-        def drawn(column: Ramp) -> Value:
-            kept = self.formula.drawn(self.view(row, column, Values()))
-            return where(kept, self.lane_bits(), 0).reduce(operator.or_)
-
-        def shared() -> Value:
-            """Each thread draws for consecutive columns of its warp's piece, and fetches the bits of its own."""
-            column, run = piece.column, self.run
-            bits = drawn(replace(column, base=column.base + self.level * (self.lanes - run), run=self.lanes))
-            places = [(self.level + i * WARP) * run for i in range(self.lanes // run)]
-            fetched = (ptx.from_thread(bits, at // self.lanes) >> (at & (self.lanes - 1)) for at in places)
-            return tree_reduce(operator.or_, [(one & (1 << run) - 1) << i * run for i, one in enumerate(fetched)])
-
-        compute = shared if self.team.interleaved else lambda: drawn(piece.column)
-        return compute() if piece.needed is None else branch(piece.needed, compute, lambda: constant(0, UINT32))
-
-    def lane_bits(self) -> Value:
-        return constant([1 << lane for lane in range(self.lanes)], UINT32)
-
     def seen(self, row: Values, piece: Piece, loaded: Values, use: str) -> Values:
-        """What the formula sees of a piece."""
-        if use != "keys":  # the first use has nothing to be told apart from
-            loaded = Values({name: self.disguised(bits, use) for name, bits in loaded.items()})
-        at = self.view(row, piece.column, loaded)
-        return Values(at, drawn=(loaded.drawn & self.lane_bits()) != 0) if "drawn" in loaded else at
+        """What the formula sees of a piece: its operands' bits decoded, and what earlier passes left."""
+        bits = Values({operand.name: loaded[operand.name] for operand in self.inputs})
+        if use != "keys" and not self.team.unpacks:  # the first use has nothing to be told apart from
+            bits.update({o.name: self.disguised(bits[o.name], use) for o in self.inputs if o.itemsize < 4})
+        at = self.view(row, piece.column, bits)
+        if "drawn" in loaded:
+            at["drawn"] = (loaded.drawn & constant([1 << lane for lane in range(self.lanes)], UINT32)) != 0
+        if "weight" in loaded:
+            at["weight"] = loaded.weight
+        return at

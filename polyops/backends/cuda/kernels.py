@@ -1,154 +1,210 @@
-"""The two CUDA kernels. A team of threads, from one up to a cluster of blocks, works on each row.
+"""The two CUDA kernels. A team of threads, from one up to the whole GPU, works on each row.
 
 A thread takes its share in chunks, and loads all the pieces of a chunk before it uses any.
 """
 
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from polyops.backends.cuda import combining, ptx
+from polyops.backends.cuda import combining, joining, meeting, moving, ptx
 from polyops.backends.cuda.compiler import step
 from polyops.backends.cuda.job import CudaJob, Piece
+from polyops.backends.cuda.moving import Chunk
 from polyops.backends.cuda.spec import WARP
 from polyops.backends.job import State, add
-from polyops.dtypes import BOOL
+from polyops.dtypes import BOOL, INT64
 from polyops.formulas.base import Sums
 from polyops.lanes import Value, Values, branch, constant, tree_reduce, where
 
-Chunk = tuple[Values, ...]
+T = TypeVar("T")
 
 
 def held(job: Any) -> None:
     """Each thread's share is one chunk, which stays in registers: the row is read once."""
-    rows = enter(job)
-    chunks = load_all(job, rows)
-    summaries = summarise_all(job, rows, chunks)
-    emit_all(job, summaries, chunks)
+    block = enter(job)
+    while True:
+        rows = open_rows(job, block)
+        work_on(job, rows, load_all(job, rows))
+        block, is_done = next_block(job, block)
+        if is_done:
+            break
 
 
 def streamed(job: Any) -> None:
     """Any number of chunks. Only the last can cross the end of the row."""
-    (row,) = enter(job)
+    (row,) = open_rows(job, enter(job))
     first, last_complete, stop, stride = chunk_range(job, row)
     state = nothing(job)
     if reduces(job):
         column = first
-        while column <= last_complete:
+        while for_all(job, column <= last_complete):
             state = absorb_complete(job, row, column, state)
             column += stride
-        if column < stop:
+        while for_any(job, column < stop):
             state = absorb_last(job, row, column, state)
+            column += stride
     summary = summarise(job, row, state)
     if has_output(job):
         column = first
-        while column <= last_complete:
+        while for_all(job, column <= last_complete):
             emit_complete(job, summary, column)
             column += stride
-        if column < stop:
+        while for_any(job, column < stop):
             emit_last(job, summary, column)
+            column += stride
 
 
-def _load(job: CudaJob, row: Values, first: Value, sure: int) -> Chunk:
-    pieces = list(job.pieces(row, first, sure, "loads"))
-    chunk = job.load_chunk(row, pieces)
-    if not job.formula.wants_runs or not (job.spec.kernel == "held" or job.team.interleaved):
-        return tuple(chunk)
-    # Once for all passes, while the loads are under way.
-    return tuple(Values(loaded, drawn=job.draw(row, piece)) for loaded, piece in zip(chunk, pieces, strict=True))
+@dataclass(frozen=True)
+class Passes:
+    """The formula's passes over a loaded chunk, whose first `sure` pieces lie inside the row."""
 
+    job: CudaJob
+    row: Values
+    first: Value
+    sure: int
+    chunk: Chunk
 
-def _each_piece(
-    job: CudaJob, row: Values, first: Value, chunk: Chunk, sure: int, use: str, compute: Any, skipped: Any
-) -> Iterator[tuple[Piece, Any]]:
-    """`compute(at, piece)` for each piece; or `skipped`, at no cost, for one past the formula's limit."""
-    for piece, loaded in zip(job.pieces(row, first, sure, use), chunk, strict=True):
+    @classmethod
+    def loading(cls, job: CudaJob, row: Values, first: Value, sure: int) -> "Passes":
+        return cls(job, row, first, sure, moving.load(job, row, first, sure))
 
-        def computed(piece: Piece = piece, loaded: Values = loaded) -> Any:
-            return compute(job.seen(row, piece, loaded, use), piece)
+    def _each_piece(self, use: str, compute: Callable[[Values, Piece], T], skipped: T) -> Iterator[T]:
+        """`compute(at, piece)` for each piece; or `skipped`, at no cost, for one past the formula's limit."""
+        for piece, loaded in zip(self.job.pieces(self.row, self.first, self.sure, use), self.chunk, strict=True):
 
-        yield piece, computed() if piece.needed is None else branch(piece.needed, computed, lambda: skipped)
+            def computed(piece: Piece = piece, loaded: Values = loaded) -> T:
+                return compute(self.job.seen(self.row, piece, loaded, use), piece)
 
+            yield computed() if piece.needed is None else branch(piece.needed, computed, lambda: skipped)
 
-def _absorb(job: CudaJob, row: Values, first: Value, chunk: Chunk, sure: int, state: State | None) -> State:
-    formula = job.formula
-    peak, zeros = job.identity(job.row_lanes)
-
-    def folded(value: Value, inside: Value | None, combine: Any, neutral: float) -> Value:
+    def _folded(self, value: Value, inside: Value | None, combine: combining.Combine, neutral: float) -> Value:
         """One piece's part in its rows' statistics."""
         if inside is not None and inside.lanes > 1:
             value, inside = where(inside, value, neutral), None
-        value = value if job.layout.across else value.reduce(combine)
+        value = value if self.job.layout.across else value.reduce(combine)
         return value if inside is None else where(inside, value, neutral)
 
-    def key(at: Values, piece: Piece) -> Value:
-        return folded(job.key(at), piece.inside, formula.higher, formula.lowest)
+    def peak(self) -> Value:
+        job, formula = self.job, self.job.formula
+        lowest, _ = job.identity(job.row_lanes)
+        if not formula.peaked:
+            return lowest
 
-    def terms(at: Values, piece: Piece) -> Sums:
-        return tuple(folded(term, piece.inside, operator.add, 0) for term in job.terms(at, peak))
+        def key(at: Values, piece: Piece) -> Value:
+            return self._folded(job.key(at), piece.inside, formula.higher, formula.lowest)
 
-    if formula.peaked:
-        keys = [value for _, value in _each_piece(job, row, first, chunk, sure, "keys", key, peak)]
-        peak = tree_reduce(formula.higher, keys if state is None else [*keys, state[0]])
-    if not formula.sum_count:
-        return peak, ()
-    sums = tree_reduce(add, [value for _, value in _each_piece(job, row, first, chunk, sure, "terms", terms, zeros)])
-    return peak, sums if state is None else add(job.rebased(row, state, peak), sums)
+        return tree_reduce(formula.higher, list(self._each_piece("keys", key, lowest)))
+
+    def sums(self, peak: Value) -> tuple[Sums, list[Value]]:
+        """The sums under a peak, and each piece's weight."""
+        job, no_weight = self.job, constant(0, self.job.formula.dtype, self.job.lanes)
+        if not job.formula.sum_count:
+            return (), []
+
+        def terms(at: Values, piece: Piece) -> Sums:
+            folded = [self._folded(term, piece.inside, operator.add, 0) for term in job.terms(at, peak)]
+            return *folded, at.get("weight", no_weight)
+
+        found = list(self._each_piece("terms", terms, (*job.identity(job.row_lanes)[1], no_weight)))
+        return tree_reduce(add, [one[:-1] for one in found]), [one[-1] for one in found]
+
+    def outputs(self) -> Iterator[Value]:
+        return self._each_piece("output", lambda at, _: self.job.output(at), self.job.filler())
+
+    def store(self) -> None:
+        moving.store(self.job, self.row, self.first, self.sure, self.outputs())
 
 
-def _summarise(job: CudaJob, row: Values, state: State) -> Values:
-    summary = job.summarise(row, combining.combine(job, row, state))
-    job.write_results(summary, row.exists & job.is_leader)
+def _finished(job: CudaJob, row: Values, state: State) -> Values:
+    summary = job.summarise(row, state)
+    job.write_results(summary, job.leads(row))
     return summary
 
 
-def _emit(job: CudaJob, summary: Values, first: Value, chunk: Chunk, sure: int) -> None:
-    if job.out is None:
-        return
-    outputs = _each_piece(job, summary, first, chunk, sure, "output", lambda at, _: job.output(at), job.filler())
-    for piece, bits in outputs:
-        job.store_piece(summary, piece, bits)
+def _summarised(job: CudaJob, passes: Passes) -> Passes:
+    """A held chunk made ready for its output."""
+    formula, chunk = job.formula, passes.chunk
+    peak = combining.highest(job, passes.peak())
+    sums, weights = passes.sums(peak)
+    summary = _finished(job, passes.row, meeting.meet(job, passes.row, (peak, combining.total(job, sums))))
+    if job.team.unpacks and formula.reuses_weight and weights:
+        if job.team.many_blocks and formula.peaked:  # they were taken under this block's peak
+            factor = formula.weight(job.scope(summary), peak, summary.peak)
+            weights = [weight * factor for weight in weights]
+        chunk = tuple(Values(loaded, weight=weight) for loaded, weight in zip(chunk, weights, strict=True))
+    return replace(passes, row=summary, chunk=chunk)
 
 
 @step
-def enter(job: CudaJob) -> tuple[Values, ...]:
-    combining.prepare(job)
+def enter(job: CudaJob) -> Value:
+    """The block's number."""
+    meeting.prepare(job)
     if job.spec.overlaps_launch:
         # This kernel may be started while the one before it ends; it touches no memory until that has.
         ptx.order("griddepcontrol.wait; griddepcontrol.launch_dependents;")
-    return tuple(job.open_turn(turn) for turn in range(job.team.turns))
+    return ptx.special("ctaid.x").astype(INT64)
+
+
+@step
+def open_rows(job: CudaJob, block: Value) -> tuple[Values, ...]:
+    return tuple(moving.open_turn(job, block, turn) for turn in range(job.team.turns))
+
+
+# Steps of the held kernel
 
 
 @step
 def load_all(job: CudaJob, rows: tuple[Values, ...]) -> tuple[Chunk, ...]:
-    return tuple(_load(job, row, row.first, job.team.sure_pieces) for row in rows)
+    return tuple(moving.load(job, row, row.first, job.team.sure_pieces) for row in rows)
 
 
 @step
-def summarise_all(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, ...]) -> tuple[Values, ...]:
-    states = [
-        _absorb(job, row, row.first, chunk, job.team.sure_pieces, None) for row, chunk in zip(rows, chunks, strict=True)
-    ]
-    return tuple(_summarise(job, row, state) for row, state in zip(rows, states, strict=True))
+def work_on(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, ...]) -> None:
+    stretch = joining.Stretch(job, rows[0]) if job.spec.stretch_bytes else None
+    for row, chunk in zip(rows, chunks, strict=True):
+        passes = _summarised(job, Passes(job, row, row.first, job.team.sure_pieces, chunk))
+        if stretch:
+            stretch.put(row, passes.outputs())
+        elif job.out is not None:
+            passes.store()
+    if stretch:
+        stretch.store()
 
 
 @step
-def emit_all(job: CudaJob, summaries: tuple[Values, ...], chunks: tuple[Chunk, ...]) -> None:
-    for summary, chunk in zip(summaries, chunks, strict=True):
-        _emit(job, summary, summary.first, chunk, job.team.sure_pieces)
+def next_block(job: CudaJob, block: Value) -> tuple[Value, Value]:
+    """A relay has only the blocks that can run at once, and each stands in for many."""
+    block = block + ptx.special("nctaid.x")
+    return block, block >= job.word("team.all_blocks") if job.team.relayed else constant(True, BOOL)
+
+
+# Steps of the streamed kernel
 
 
 @step
 def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
     """This thread's first chunk, the last column at which one is complete, where to stop, and the stride.
 
-    Threads that pass values to each other all take the same turns.
+    The threads of a warp all take the same turns, since they may pass values to each other.
     """
     distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, -WARP * job.lanes)
     # Short of the last column: a pair's load takes in the value after it.
     in_warp = job.team.depth * job.piece_columns - job.level * job.run + (job.team.interleaved == 2)
     reach = (job.team.pieces - 1) * distance + in_warp
-    return row.first, stop - reach, stop + job.level * job.run * bool(job.team.interleaved), job.team.pieces * distance
+    return row.first, stop - reach, stop + job.level * job.run, job.team.pieces * distance
+
+
+@step
+def for_all(job: CudaJob, condition: Value) -> Value:
+    """Where an operand is crossed, the whole block takes the same turns."""
+    return ptx.block_vote("and", condition) if job.spec.crossed else condition
+
+
+@step
+def for_any(job: CudaJob, condition: Value) -> Value:
+    return ptx.block_vote("or", condition) if job.spec.crossed else condition
 
 
 @step
@@ -166,26 +222,36 @@ def nothing(job: CudaJob) -> State:
     return job.identity(job.row_lanes)
 
 
+def _absorbed(job: CudaJob, row: Values, first: Value, sure: int, state: State) -> State:
+    if not job.formula.reduces:
+        return state
+    passes = Passes.loading(job, row, first, sure)
+    peak = job.formula.higher(passes.peak(), state[0]) if job.formula.peaked else state[0]
+    return peak, add(job.rebased(row, state, peak), passes.sums(peak)[0])
+
+
 @step
 def absorb_complete(job: CudaJob, row: Values, first: Value, state: State) -> State:
-    return _absorb(job, row, first, _load(job, row, first, job.team.pieces), job.team.pieces, state)
+    return _absorbed(job, row, first, job.team.pieces, state)
 
 
 @step
 def absorb_last(job: CudaJob, row: Values, first: Value, state: State) -> State:
-    return _absorb(job, row, first, _load(job, row, first, 0), 0, state)
+    return _absorbed(job, row, first, 0, state)
 
 
-summarise = step(_summarise)
+@step
+def summarise(job: CudaJob, row: Values, state: State) -> Values:
+    return _finished(job, row, combining.merged(job, row, [state]))
 
 
 @step
 def emit_complete(job: CudaJob, summary: Values, first: Value) -> None:
     if job.out is not None:
-        _emit(job, summary, first, _load(job, summary, first, job.team.pieces), job.team.pieces)
+        Passes.loading(job, summary, first, job.team.pieces).store()
 
 
 @step
 def emit_last(job: CudaJob, summary: Values, first: Value) -> None:
     if job.out is not None:
-        _emit(job, summary, first, _load(job, summary, first, 0), 0)
+        Passes.loading(job, summary, first, 0).store()

@@ -1,17 +1,20 @@
 """PTX instructions as functions of lane values."""
 
-from collections.abc import Sequence
+import functools
+import struct
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from llvmlite import ir
 
+from polyops.backends.cuda.spec import ACCESS_BYTES
 from polyops.dtypes import BFLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT16, UINT32, UINT64
-from polyops.lanes import Value, concatenate, constant, halves, where
+from polyops.lanes import Value, concatenate, constant, fma, halves, where
 from polyops.lanes.target import builder
 from polyops.lanes.value import agree, llvm_type
 
 _REGISTERS = {UINT16: "h", UINT32: "r", INT32: "r", UINT64: "l", INT64: "l", FLOAT32: "f", FLOAT64: "d"}
-_SHARED_SPACE = 3
+_SHARED_SPACE, _CONSTANT_SPACE = 3, 4
 
 
 def instruction(text: str, results: Sequence[np.dtype], *operands: Value, ordered: bool = False) -> list[Value]:
@@ -37,6 +40,13 @@ def _suffix(value: Value) -> str:
     return f"f{8 * value.dtype.itemsize}"
 
 
+def _in_constant_memory(number: float) -> Value:
+    module, name = builder().module, "number_" + struct.pack("d", number).hex()
+    variable = module.globals.get(name) or ir.GlobalVariable(module, llvm_type(FLOAT64), name, _CONSTANT_SPACE)
+    variable.initializer = constant(number, FLOAT64).llvm
+    return Value(builder().load(variable), FLOAT64)
+
+
 class CudaTarget:
     def __init__(self, capability: tuple[int, int]) -> None:
         self.is_ampere = capability >= (8, 0)
@@ -49,13 +59,18 @@ class CudaTarget:
 
     def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value:
         if not keep_nan:
-            return _lanewise(f"max.{_suffix(a)}", a, b)
+            return _lanewise("max.f32", a, b) if a.dtype == FLOAT32 else where(a > b, a, b)
         if self.is_ampere and a.dtype == FLOAT32:
             return _lanewise("max.NaN.f32", a, b)
         return where((a > b) | a.is_nan(), a, b)
 
     def reciprocal(self, value: Value) -> Value:
         return _lanewise("rcp.approx.f32", value) if value.dtype == FLOAT32 else 1 / value
+
+    def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
+        # An instruction reads one constant for nothing; a float64 literal would take two more to build.
+        terms = [constant(c, x.dtype) if x.dtype == FLOAT32 else _in_constant_memory(c) for c in coefficients]
+        return functools.reduce(lambda higher, term: fma(higher, x, term), reversed(terms))
 
     def hardware_exp2(self, x: Value, factor: Value | float) -> Value | None:
         return _lanewise("ex2.approx.ftz.f32", x * factor) if x.dtype == FLOAT32 else None
@@ -101,8 +116,9 @@ def _guarded(text: str, operand: int) -> str:
 
 
 def load(space: str, bits: np.dtype, address: Value, lanes: int, live: Value | None = None) -> Value:
-    """Up to 16 aligned bytes in one access. Where `live` is false nothing is read, and the result is 0."""
-    size = bits.itemsize * lanes
+    """Aligned bytes, up to 16 in an access. Where `live` is false nothing is read, and the result is 0."""
+    if (size := bits.itemsize * lanes) > ACCESS_BYTES:
+        return concatenate([load(space, bits, address + offset, lanes // 2, live) for offset in (0, size // 2)])
     register, count, kind = _registers(size)
     text = f"ld.{space}.{kind} {_listed(0, count)}, [${count}];"
     if live is not None:
@@ -112,15 +128,20 @@ def load(space: str, bits: np.dtype, address: Value, lanes: int, live: Value | N
     return loaded.astype(UINT8) if size == 1 else loaded.view(bits)
 
 
-def store(space: str, address: Value, bits: Value, live: Value | None = None) -> None:
+def _accesses(bits: Value) -> Iterator[tuple[int, str, list[Value]]]:
+    """The offset, PTX type and registers of each access that writing `bits` takes."""
     size = bits.dtype.itemsize * bits.lanes
-    register, count, kind = _registers(size)
+    register, count, kind = _registers(min(size, ACCESS_BYTES))
     words = (bits.astype(UINT16) if size == 1 else bits.view(register)).split()
-    text = f"st.{space}.{kind} [$0], {_listed(1, count)};"
-    if live is None:
-        instruction(text, [], address, *words, ordered=True)
-    else:
-        instruction(_guarded(text, count + 1), [], address, *words, live.astype(UINT32), ordered=True)
+    return ((4 * start, kind, words[start : start + count]) for start in range(0, len(words), count))
+
+
+def store(space: str, address: Value, bits: Value, live: Value | None = None) -> None:
+    for offset, kind, words in _accesses(bits):
+        text = f"st.{space}.{kind} [$0], {_listed(1, len(words))};"
+        if live is not None:
+            text, words = _guarded(text, len(words) + 1), [*words, live.astype(UINT32)]
+        instruction(text, [], address + offset, *words, ordered=True)
 
 
 def butterfly(value: Value, distance: int) -> Value:
@@ -133,6 +154,11 @@ def butterfly(value: Value, distance: int) -> Value:
 def from_thread(word: Value, thread: Value) -> Value:
     """The word that another thread of this warp offers. Its number wraps around."""
     return instruction("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [UINT32], word, thread, ordered=True)[0]
+
+
+def multiply_high(a: Value, b: Value) -> Value:
+    """The upper 64 bits of an unsigned product, which must leave the sign bit clear."""
+    return _lanewise("mul.hi.u64", a, b)
 
 
 def funnel(low: Value, high: Value, shift: Value | int) -> Value:
@@ -160,14 +186,34 @@ def expect_bytes(barrier: Value, count: Value) -> None:
     instruction(text + " fence.mbarrier_init.release.cluster;", [], barrier, count, ordered=True)
 
 
-def send(address: Value, word: Value, barrier: Value) -> None:
-    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $1, [$2];"
-    instruction(text, [], address, word, barrier, ordered=True)
+def send(address: Value, value: Value, barrier: Value) -> None:
+    for offset, kind, words in _accesses(value):
+        text = f"st.async.shared::cluster.mbarrier::complete_tx::bytes.{kind} [$0], {_listed(2, len(words))}, [$1];"
+        instruction(text, [], address + offset, barrier, *words, ordered=True)
 
 
 def wait_for_bytes(barrier: Value) -> None:
     text = "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [$0], 0; @!open bra again;}"
     instruction(text, [], barrier, ordered=True)
+
+
+def publish(address: Value, word: Value) -> None:
+    """Stores 32 or 64 bits whole, for threads of any block to `observe`."""
+    instruction(f"st.relaxed.gpu.global.b{8 * word.dtype.itemsize} [$0], $1;", [], address, word, ordered=True)
+
+
+def observe(bits: np.dtype, address: Value) -> Value:
+    return instruction(f"ld.relaxed.gpu.global.b{8 * bits.itemsize} $0, [$1];", [bits], address, ordered=True)[0]
+
+
+def block_vote(operation: str, condition: Value) -> Value:
+    """The "and" or "or" of a condition over the block, all of whose threads must come here."""
+    text = f"{{.reg .pred p; setp.ne.u32 p, $1, 0; bar.red.{operation}.pred p, 0, p; selp.u32 $0, 1, 0, p;}}"
+    return instruction(text, [UINT32], condition.astype(UINT32), ordered=True)[0] != 0
+
+
+def wait_for_block() -> None:
+    order("bar.sync 0;")
 
 
 def order(text: str) -> None:

@@ -6,6 +6,8 @@ from polyops.backends.spec import Layout
 
 WARP = 32
 BLOCK_THREADS = 256
+MOST_THREADS = 1024  # in a block
+ACCESS_BYTES = 16
 DISGUISED_USES = ("keys", "terms", "output")  # see CudaJob.disguised
 
 
@@ -24,14 +26,23 @@ class Team:
     turns: int = 1
     # If not 0, a vector is made of runs this long, each beside the next thread's, which suits any alignment.
     interleaved: int = 0
-    many_warps: bool = False
-    most_threads: int = BLOCK_THREADS  # in a block
-    most_blocks: int = 1  # in a cluster
+    most_warps: int = 1  # in a block
+    most_blocks: int = 1
+    relayed: bool = False  # its blocks meet in global memory, and not as a cluster
+    unpacks: bool = False  # its registers hold the values decoded, and then their weights, between the passes
     resident_threads: int = 1024  # in a multiprocessor, which sets the registers that each may use
+
+    @property
+    def many_warps(self) -> bool:
+        return self.most_warps > 1
 
     @property
     def many_blocks(self) -> bool:
         return self.most_blocks > 1
+
+    @property
+    def clustered(self) -> bool:
+        return self.many_blocks and not self.relayed
 
 
 @dataclass(frozen=True)
@@ -41,8 +52,16 @@ class CudaSpec:
     team: Team
     ragged: bool  # the row may end inside a vector
     capability: tuple[int, int]
-    load_hint: str
+    crossed: tuple[str, ...] = ()  # the operands that lie side by side along the first row dimension
+    crossing_teams: int = 1  # how many of a block's teams move those together
+    stretch_bytes: int = 0  # if not 0, a block's rows are one stretch of the output, and are stored as one
+
+    @property
+    def most_threads(self) -> int:
+        """In a block."""
+        team = self.team
+        return max(min(team.width * team.depth * team.most_warps * self.crossing_teams, MOST_THREADS), BLOCK_THREADS)
 
     @property
     def overlaps_launch(self) -> bool:
-        return self.capability >= (9, 0)
+        return self.capability >= (9, 0) and not self.team.relayed

@@ -1,0 +1,48 @@
+"""Moves an operand that lies across the teams' rows, as a transposed array does.
+
+Each thread loads and stores it for a partner, chosen so that neighbouring threads touch neighbouring memory,
+and the vectors change hands in shared memory. Who adds what is as for any other layout, and so are the bits.
+"""
+
+from polyops.backends.cuda import ptx
+from polyops.backends.cuda.job import CudaJob
+from polyops.lanes import Value
+
+_THREAD_BYTES = 32  # that each thread hands over at once
+
+
+class Partner(CudaJob):
+    """The job as this thread's partner sees it. The next thread's partner is its like in the next team."""
+
+    def __init__(self, job: CudaJob) -> None:
+        super().__init__(job.spec, job.parameter)
+        self._number = job.team_in_block * ptx.special("ntid.x") + job.thread
+
+    @property
+    def thread(self) -> Value:
+        return self._number // self.spec.crossing_teams
+
+    @property
+    def team_in_block(self) -> Value:
+        return self._number % self.spec.crossing_teams
+
+
+def handed(vectors: list[Value], giver: CudaJob, taker: CudaJob) -> list[Value]:
+    """Leaves the vectors in the giver's place, and fetches those left in the taker's."""
+    spec, like = giver.spec, vectors[0]
+    size, places = like.dtype.itemsize * like.lanes, spec.most_threads + spec.crossing_teams
+    memory, together = ptx.shared_memory("crossing", places * _THREAD_BYTES), _THREAD_BYTES // size
+
+    def address(job: CudaJob, number: int) -> Value:
+        # A spare place after each team keeps the teams in different banks.
+        return memory + (job.team_in_block * (ptx.special("ntid.x") + 1) + job.thread + number * places) * size
+
+    taken: list[Value] = []
+    for start in range(0, len(vectors), together):
+        given = vectors[start : start + together]
+        for number, vector in enumerate(given):
+            ptx.store("shared", address(giver, number), vector.spread(like.lanes))
+        ptx.wait_for_block()
+        taken += [ptx.load("shared", like.dtype, address(taker, number), like.lanes) for number in range(len(given))]
+        ptx.wait_for_block()
+    return taken
