@@ -29,7 +29,7 @@ registry.on_change.append(_plans.clear)
 def dispatch(request: tuple[Any, ...], arrays: tuple[Any, ...], out: Any, scalars: tuple[Any, ...] = ()) -> Any:
     """Runs a `Request`, and returns its result or a tuple of them."""
     try:
-        # The axis is the first option, and 1.0 must not get the plan for 1.
+        # Inference treats equal options alike, except a lone axis, which comes first: it may not be 1.0 or True.
         key: tuple[Any, ...] = (request, request[2] and type(request[2][0]))
         for array in arrays:
             key += (None if array is None else _signatures[type(array)](array),)

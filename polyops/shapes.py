@@ -1,8 +1,11 @@
 """Axes, shapes and strides, as pure functions that every op and backend shares."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from polyops.errors import ArgumentError, ArgumentTypeError, AxisError
 
@@ -14,25 +17,36 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def is_integer(value: Any) -> bool:
+def is_number(value: Any) -> bool:
+    """Whether it is a real number of any type. Plans are found by ==, so 1, 1.0 and 1+0j must fare alike."""
+    if isinstance(value, int | float):
+        return True
+    is_numeric_scalar = isinstance(value, np.generic) and not isinstance(value, np.flexible | np.datetime64)
+    return (isinstance(value, numbers.Number) or is_numeric_scalar) and value.imag == 0
+
+
+def as_integer(value: Any) -> int | None:
+    """The int that it stands for or equals, if there is one."""
     try:
-        operator.index(value)
-    except TypeError:
-        return False
-    return not isinstance(value, bool)
+        return int(value.real) if is_number(value) and value == int(value.real) else operator.index(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
 
 
 def canonical_axes(axis: Any, shape: Shape) -> Shape:
     """`axis` as sorted, non-negative axes. As in NumPy, a 0-d array accepts 0 and -1."""
     if axis is None:
         return tuple(range(len(shape)))
-    listed = axis if isinstance(axis, tuple | list) else (axis,)
-    if not all(map(is_integer, listed)):
+    given = axis if isinstance(axis, tuple | list) else (axis,)
+    listed = [one for one in map(as_integer, given) if one is not None]
+    # A lone True or 1.0 is more likely another argument in the wrong place.
+    is_misplaced = given is not axis and (isinstance(axis, bool | np.bool_) or not hasattr(axis, "__index__"))
+    if is_misplaced or len(listed) < len(given):
         raise ArgumentTypeError(f"axis must be an int, a tuple of ints or None, not {axis!r}")
     rank = max(len(shape), 1)
-    if not all(-rank <= operator.index(one) < rank for one in listed):
+    if not all(-rank <= one < rank for one in listed):
         raise AxisError(f"axis={axis!r} is out of range for shape {shape}")
-    axes = sorted({operator.index(one) % rank for one in listed})
+    axes = sorted({one % rank for one in listed})
     if len(axes) < len(listed):
         raise AxisError(f"axis={axis!r} names an axis twice")
     return tuple(axes) if shape else ()

@@ -1,12 +1,15 @@
 """Input as users have it gives what clean input gives. Bad input names its cause and leaves `out` alone."""
 
+from decimal import Decimal
+from fractions import Fraction
+
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import polyops
-from polyops import ops
+from polyops import dispatch, ops
 from polyops.testing import reference
 from polyops.testing.parity import assert_close, to_numpy
 
@@ -106,6 +109,10 @@ BAD_CALLS = [
     (ops.softmax, (X, (1, -1)), {}, AxisError, "twice"),
     (ops.softmax, (X, 1.0), {}, TypeError, "axis must be an int.* 1.0"),
     (ops.softmax, (X, True), {}, TypeError, "axis must be an int.* True"),
+    *((ops.softmax, (X, (0, a)), {}, TypeError, "axis must be an int") for a in (1.5, np.nan, np.inf, 1j, "1", None)),
+    *((ops.softmax, (X,), {"causal": c}, TypeError, "causal must be True or False") for c in (0.5, 2, "yes", None)),
+    (ops.softmax, (X,), {"scale": 1 + 1j}, TypeError, "scale must be a real number"),
+    (ops.cross_entropy_grad, (X, LABELS, 1.0), {"ignore_index": 0.5}, TypeError, "ignore_index must be"),
     (ops.softmax, (X, 0), {"causal": True}, AxisError, "causal=True needs the last axis.*axis=0"),
     (ops.softmax, (X.astype(complex),), {}, TypeError, "x has dtype complex128"),
     (ops.softmax, (X.astype(str),), {}, TypeError, "x has dtype"),
@@ -181,3 +188,37 @@ def test_out_made_read_only_after_a_first_call():
     out.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         ops.softmax(X, out=out)
+
+
+def outcome(call, value):
+    try:
+        return np.hstack(call(value), dtype=float).tolist()
+    except polyops.PolyopsError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("call", "accepts_equals"),
+    [
+        (lambda one: [ops.softmax(X, one).ravel()], False),
+        (lambda one: [ops.softmax(X, (0, one)).ravel()], True),
+        (lambda one: [ops.softmax(X, causal=one).ravel()], True),
+        (lambda one: [ops.softmax(X, scale=one).ravel()], True),
+        (lambda one: ops.sum(X, 1, keepdims=one).shape, True),
+        (lambda one: [ops.sum_squares(X, 1, average=one)], True),
+        (lambda one: ops.logsumexp(X, 1, return_sign=one), True),
+        (lambda one: [ops.cross_entropy(X, LABELS, one)], False),
+        (lambda one: [ops.cross_entropy(X, LABELS, label_smoothing=one)], True),
+        (lambda one: [ops.cross_entropy(X, LABELS, ignore_index=one)], True),
+        (lambda one: ops.token_logprobs(X, LABELS, temperature=one, ignore_index=one, return_entropy=one), True),
+    ],
+)
+def test_an_outcome_does_not_depend_on_earlier_calls(call, accepts_equals):
+    kinds = [bool, float, complex, Decimal, Fraction, np.bool_, np.float32, np.complex64, ml_dtypes.bfloat16]
+    for one in (kind(1) for kind in kinds):
+        dispatch._plans.clear()
+        first = outcome(call, one)
+        dispatch._plans.clear()
+        plain = outcome(call, 1)
+        assert outcome(call, one) == first, repr(one)
+        assert (first == plain) is accepts_equals, repr(one)

@@ -1,7 +1,6 @@
 """Checks and operands that several ops share."""
 
 import math
-import numbers
 from collections.abc import Collection
 from typing import Any
 
@@ -41,8 +40,9 @@ def float_dtypes(first: ArrayInfo, dtype: Any) -> tuple[np.dtype, np.dtype]:
 
 
 def number(name: str, value: Any) -> float:
-    is_real_array = getattr(value, "shape", None) == () and dtypes.from_any(value.dtype) in dtypes.SUPPORTED
-    if not isinstance(value, numbers.Real) and not is_real_array:
+    if shapes.is_number(value):
+        value = value.real
+    elif getattr(value, "shape", None) != () or dtypes.from_any(value.dtype) not in dtypes.SUPPORTED:
         raise ArgumentTypeError(f"{name} must be a real number, not {value!r}")
     try:
         return float(value)
@@ -61,7 +61,7 @@ def positive(name: str, value: Any, compute: np.dtype) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | int | np.bool_ | np.integer) or value not in (0, 1):
+    if not shapes.is_number(value) or value not in (0, 1):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 

@@ -1,6 +1,5 @@
 """Cross-entropy, token log-probabilities and their gradients."""
 
-import operator
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +11,9 @@ from polyops.shapes import Shape
 
 
 def checked_ignore_index(ignore_index: Any) -> int:
-    if not shapes.is_integer(ignore_index) or not -(2**63) <= operator.index(ignore_index) < 2**63:
+    if (checked := shapes.as_integer(ignore_index)) is None or not -(2**63) <= checked < 2**63:
         raise ArgumentTypeError(f"ignore_index must be a 64-bit int, not {ignore_index!r}")
-    return operator.index(ignore_index)
+    return checked
 
 
 def _integers(name: str, labels: ArrayInfo | None) -> ArrayInfo:
