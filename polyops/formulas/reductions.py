@@ -100,6 +100,13 @@ class Extremum(Formula):
 
 @dataclass(frozen=True)
 class ExtremumGrad(Extremum):
+    """It compares and counts in `dtype`, which may be an integer's. Only `dy` and its shares must be floats."""
+
+    @classmethod
+    def of(cls, problem: Problem) -> Self:
+        x = problem.inputs[0]
+        return cls(x.info.dtype if x.exact else problem.compute, problem.op.startswith("min"))
+
     def constants(self, problem: Problem) -> dict[str, Any]:
         return {"splits": int(problem.options["ties"] == "split")}
 
@@ -115,7 +122,7 @@ class ExtremumGrad(Extremum):
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
         share = row.dy / where(row.splits == 1, sums[0], 1)
-        return {"share": share, "elsewhere": where(peak.is_nan(), math.nan, constant(0, self.dtype))}
+        return {"share": share, "elsewhere": where(peak.is_nan(), math.nan, constant(0, row.dy.dtype))}
 
     def output(self, at: Values) -> Value:
         return where(self.key(at) == at.peak, at.share, at.elsewhere)

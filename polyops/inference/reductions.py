@@ -57,5 +57,7 @@ def reduction_grad(op: str, x: ArrayInfo, dy: ArrayInfo, axis: Any, keepdims: An
     axes, rows = _axes_and_rows(op, x, axis, keepdims)
     compute, result = checks.float_dtypes(x, dtype)
     reads_x = op not in ("sum_grad", "mean_grad")
-    inputs = (Operand("x", x, 0),) * reads_x + (checks.per_row("dy", dy, rows, 1),)
+    # Integers above 2**53 that differ could tie as floats.
+    exact = op.startswith(_EXTREMA) and x.dtype in (INT64, UINT64)
+    inputs = (Operand("x", x, 0, exact=exact),) * reads_x + (checks.per_row("dy", dy, rows, 1),)
     return Problem(op, x.shape, axes, x.dtype, compute, inputs, (checks.output(x.shape, result),), _options(op, extra))
