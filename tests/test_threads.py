@@ -1,5 +1,6 @@
 """Python threads, forks, process pools and thread limits."""
 
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import child
@@ -19,13 +20,30 @@ def test_eight_python_threads(any_backend):
         assert list(pool.map(run, range(64))) == [run(seed) for seed in range(64)]
 
 
-@pytest.mark.parametrize("layer", ["workqueue", "omp", pytest.param("tbb", marks=pytest.mark.slow)])
-def test_threads_fork_and_spawn_beside_numbas_own_pool(layer):
+START_NUMBAS_POOL = """
+import numba
+numba.set_num_threads(2)
+assert numba.njit(lambda x: x.sum(), parallel=True)(np.ones(9)) == 9 and numba.threading_layer() == {!r}
+"""
+
+
+@pytest.fixture(params=[None, "workqueue", "omp", "tbb"])
+def run_beside_numbas_pool(request):
+    """Runs code in a process where numba's own threads have worked under a threading layer, or never."""
+    layer = request.param
+    if layer is None:
+        return lambda code: child.run(code, POLYOPS_NUM_THREADS=2)
+    if request.function is not test_threads_fork_and_spawn and not request.config.getoption("--slow"):
+        pytest.skip("large or long: run with --slow")
     pytest.importorskip(f"numba.np.ufunc.{layer}" + "pool" * (layer != "workqueue"), exc_type=ImportError)
+    start = START_NUMBAS_POOL.format(layer)
+    return lambda code: child.run(start + textwrap.dedent(code), NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2)
+
+
+def test_threads_fork_and_spawn(run_beside_numbas_pool):
     code = """
-        import multiprocessing, numba
+        import multiprocessing
         from concurrent.futures import ThreadPoolExecutor
-        numba.set_num_threads(2)  # starts numba's pool
         x = np.full(1 << 22, 0.5, np.float32)
         totals = [ops.sum(x), *ThreadPoolExecutor(4).map(ops.sum, [x] * 16)]
         for method in ("fork", "spawn"):
@@ -33,10 +51,10 @@ def test_threads_fork_and_spawn_beside_numbas_own_pool(layer):
                 totals += pool.map(ops.sum, [x] * 4)
         print(len(totals), *set(map(float, totals)))
     """
-    assert child.run(code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2) == "25 2097152.0"
+    assert run_beside_numbas_pool(code) == "25 2097152.0"
 
 
-def test_fork_while_other_threads_are_inside_calls():
+def test_fork_while_other_threads_are_inside_calls(run_beside_numbas_pool):
     code = """
         import os, threading
         x = np.full(1 << 20, 0.5, np.float32)
@@ -55,10 +73,10 @@ def test_fork_while_other_threads_are_inside_calls():
             statuses.append(os.waitpid(process, 0)[1])
         print(set(statuses))
     """
-    assert child.run(code, POLYOPS_NUM_THREADS=2) == "{0}"
+    assert run_beside_numbas_pool(code) == "{0}"
 
 
-def test_dataloader_workers():
+def test_dataloader_workers(run_beside_numbas_pool):
     pytest.importorskip("torch")
     code = """
         import torch
@@ -67,7 +85,7 @@ def test_dataloader_workers():
         loader = torch.utils.data.DataLoader([x] * 4, None, num_workers=2, collate_fn=ops.sum)
         print(*{float(total) for total in loader})
     """
-    assert child.run(code) == "524288.0"
+    assert run_beside_numbas_pool(code) == "524288.0"
 
 
 THREADS_USED = """
