@@ -158,6 +158,7 @@ def test_explain_takes_tensors_that_require_grad():
         (lambda x: ops.cross_entropy(x, LABELS, weight=leaf(5)), "weight requires grad"),
         (lambda x: ops.cross_entropy(x.detach(), LABELS, weight=leaf(5)), "weight requires grad"),
         (lambda x: ops.cross_entropy(wide(x), LABELS, weight=leaf(5)), "weight requires grad"),
+        (lambda x: ops.logsumexp(x, b=leaf(5)), "logsumexp: b requires grad"),
         (lambda x: ops.softmax(x.detach(), scale=leaf().abs()), "an option .* requires grad"),
         (lambda x: ops.token_logprobs(x, LABELS, temperature=leaf().abs()), "an option .* requires grad"),
         (lambda x: ops.softmax_grad(x, x.detach()), "softmax_grad: .* not differentiable"),
@@ -168,6 +169,21 @@ def test_explain_takes_tensors_that_require_grad():
 def test_a_gradient_is_never_dropped(call, message):
     with pytest.raises(polyops.ArgumentError, match=message):
         call(leaf(3, 5))
+
+
+@pytest.mark.parametrize("logits", [lambda: leaf(3, 5), lambda: leaf(3, 5).detach(), lambda: [[0.0] * 5] * 3])
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: ops.cross_entropy(x, leaf(3)), "labels has dtype float"),
+        (lambda x: ops.cross_entropy(x, leaf(3), weight=leaf(5)), "labels has dtype float"),
+        (lambda x: ops.token_logprobs(x, leaf(3)), "ids has dtype float"),
+        (lambda x: ops.softmax(x, where=leaf(5)), "where has dtype float"),
+    ],
+)
+def test_an_argument_that_cannot_hold_floats_is_named_though_it_requires_grad(call, message, logits):
+    with pytest.raises(polyops.ArgumentTypeError, match=message):
+        call(logits())
 
 
 def _dual(call, x):

@@ -22,19 +22,24 @@ def plan_for(request: Request, arrays: Arrays, out: Any) -> Plan:
         raise out_error(op)
     if any(map(records_gradient, request.options)):
         raise lost_gradient(op, "an option that takes a number")
-    if op == "cross_entropy":
-        if request.infer is not _loss_steps.whole_loss or records_gradient(arrays[2]):
-            raise lost_gradient(op, "weight")
-        return _loss_plan(request, arrays)
-    if (op, request.infer) not in RULES:
+    if op != "cross_entropy" and (op, request.infer) not in RULES:
         raise ArgumentError("a tensor requires grad, but a gradient op is not differentiable: detach it")
     if any(map(records_gradient, arrays[1:])):
-        raise lost_gradient(op, "an argument after the first")
+        raise lost_gradient(op, _recorded_operand(request, arrays))
+    if op == "cross_entropy":
+        return _loss_plan(request, arrays)
     kind, infer = RULES[op, request.infer]
     forward = _planned_once(request)
     steps = _autograd.OpSteps(forward, kind(request, infer, arrays[0]), _autograd.are_tensors(arrays))
     apply = _recorder(_autograd.Polyops)
     return lambda arrays, out, scalars: apply(arrays[0], (steps, arrays, scalars))
+
+
+def _recorded_operand(request: Request, arrays: Arrays) -> str:
+    """The name of an argument after the first that requires grad. If it may not hold floats at all, this raises."""
+    direct = tuple(None if array is None else library_of(array).direct(array) for array in arrays)
+    operands = planning.infer(request, direct).inputs
+    return next(one.name for one in operands if one.source and records_gradient(arrays[one.source]))
 
 
 def _recorder(function: Any) -> Any:
