@@ -1,26 +1,16 @@
 """`explain`: an op's own argument handling, stopped just before its kernel would run."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from polyops import ops, registry
 from polyops.errors import ArgumentError
+from polyops.request import Question
 from polyops.selection import Selection
 
 
 class _Answered(Exception):
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
-
-
-@dataclass(eq=False)
-class Question:
-    """Passed to an op as its device. Planning raises the answer in place of making a plan."""
-
-    device: Any
-
-    def answer(self, selection: Selection) -> Exception:
-        return _Answered(selection)
 
 
 def explain(op: str, *arguments: Any, device: Any = None, **keywords: Any) -> Selection:
@@ -37,7 +27,7 @@ def explain(op: str, *arguments: Any, device: Any = None, **keywords: Any) -> Se
     if op in ("dropout", "softmax_dropout") and keywords.get("seed") is None:
         keywords["seed"] = 0  # drawing one would advance PyTorch's generator
     try:
-        getattr(ops, op)(*arguments, device=Question(device), **keywords)
+        getattr(ops, op)(*arguments, device=Question(device, _Answered), **keywords)
     except _Answered as answered:
         return answered.selection
     raise ArgumentError(f"explain: this call of {op} runs no kernel of its own")

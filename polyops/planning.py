@@ -12,10 +12,9 @@ from polyops.arrays import library_of, moved, named, numpy_arrays
 from polyops.arrays.library import Library
 from polyops.dispatch import dispatch
 from polyops.errors import ArgumentError, ArgumentTypeError, FallbackWarning
-from polyops.explaining import Question
-from polyops.problem import Problem
+from polyops.problem import Problem, Role
 from polyops.registry import Launch
-from polyops.request import Plan, Request
+from polyops.request import Plan, Question, Request
 from polyops.selection import Selection, select
 
 Arrays = tuple[Any, ...]
@@ -25,10 +24,12 @@ def plan_for(request: Request, arrays: Arrays, out: Any) -> Plan:
     if arrays[0] is None:
         raise ArgumentTypeError("the first argument must be an array, not None")
     present = [array for array in (*arrays, out) if array is not None]
-    if not isinstance(request.device, Question):
-        for library in dict.fromkeys(map(library_of, present)):
-            if plan := library.take_over(request, arrays, out):
-                return plan
+    question = request.device if isinstance(request.device, Question) else None
+    call = request._replace(device=question.device) if question else request
+    for library in dict.fromkeys(map(library_of, present)):
+        # A question needs no plan, but gets the errors of making one.
+        if (plan := library.take_over(call, arrays, out)) and not question:
+            return plan
     if out is not None:
         _check_writable(library_of(out), out)
     if not all(library_of(array).is_direct(array) for array in present):
@@ -41,9 +42,9 @@ def plan_for(request: Request, arrays: Arrays, out: Any) -> Plan:
         raise ArgumentError(f"the operands are on different GPUs: {' and '.join(sorted(gpus))}")
     if out is not None:
         problem = _writing_to(problem, out, library, home)
-    if isinstance(request.device, Question):
-        raise request.device.answer(select(problem, home, request.device.device, request.backend))
-    selection = select(problem, home, request.device, request.backend)
+    selection = select(problem, home, call.device, call.backend)
+    if question:
+        raise question.answer(selection)
 
     working, place = _workplace(selection, library, home)
     if all(library_of(array) is working and working.device(array) == place for array in present):
@@ -120,7 +121,7 @@ def _converting(request: Request) -> Plan:
             results = dispatch(request, tuple(direct), stand_in, scalars)
             listed = results if isinstance(results, tuple) else (results,)
             return _delivered(results, [result is stand_in for result in listed].index(True), out)
-        if out is not None and (reason := library.why_unwritable(arrays[0])) and library.name == "JAX":
+        if out is not None and (reason := library.why_no_out()):
             raise ArgumentError(f"out cannot be used: {reason}")
         results = dispatch(request, tuple(direct), out, scalars)
         return _each(results, lambda result: library.restore(result, arrays[0], direct))
@@ -210,7 +211,7 @@ def _guarding_out(request: Request, problem: Problem, library: Library, plan: Pl
         alike = (
             (operand.role, operand.info.shape, operand.info.dtype.itemsize)
             == (result.role, problem.shape, result.info.dtype.itemsize)
-            and result.role.name == "ELEMENT"
+            and result.role is Role.ELEMENT
             and problem.strides_of(operand) == problem.strides_of(result)
         )
         if start < stop:

@@ -1,6 +1,7 @@
 """A call of an op, apart from its arrays."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polyops.problem import Problem
@@ -17,3 +18,11 @@ class Request(NamedTuple):
     options: tuple[Any, ...]
     device: Any
     backend: Any
+
+
+@dataclass(eq=False)
+class Question:
+    """What `explain` passes to an op as its device. Planning raises `answer(selection)` in place of making a plan."""
+
+    device: Any
+    answer: Callable[..., Exception]

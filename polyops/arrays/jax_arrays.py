@@ -74,6 +74,9 @@ class JaxArrays(Library):
         return jax.device_put(array, next(p for p in places if not number or p.local_hardware_id == int(number)))
 
     def why_unwritable(self, array: Any) -> str | None:
+        return self.why_no_out()
+
+    def why_no_out(self) -> str | None:
         return "JAX arrays are immutable"
 
 

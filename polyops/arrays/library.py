@@ -43,6 +43,10 @@ class Library:
         """The plan for a call that this library must record or schedule itself."""
         return None
 
+    def records_gradient(self, array: Any) -> bool:
+        """Whether a call on this array would be recorded for automatic differentiation."""
+        return False
+
     def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
         """A function that makes an uninitialised C-order array."""
         raise NotImplementedError
@@ -71,6 +75,10 @@ class Library:
         destination[...] = source
 
     def why_unwritable(self, array: Any) -> str | None:
+        return None
+
+    def why_no_out(self) -> str | None:
+        """Why a result of this library cannot be put in any `out`, if that is so."""
         return None
 
     def mark_written(self, array: Any) -> None:

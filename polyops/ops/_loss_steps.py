@@ -1,7 +1,7 @@
 """The kernel calls that make up a loss: the mean's divisor, the rows, and their reduction."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from polyops.errors import ArgumentError, ArgumentTypeError, naming
 from polyops.inference import checks
 from polyops.inference import losses as infer
 from polyops.problem import Problem
+from polyops.request import Question
 
 # Up to here, a Python loop is quicker than NumPy's calls.
 _FEW_LABELS = 64
@@ -50,20 +51,18 @@ def check_range(name: str, values: np.ndarray, classes: int, ignore_index: int) 
             )
 
 
-def is_recorded(logits: Array) -> bool:
-    """Whether the array's library would record a call on it for automatic differentiation."""
-    library = library_of(logits)
-    return hasattr(library, "records_gradient") and library.records_gradient(logits)
-
-
 def whole_loss(op: str, logits: Any, labels: Any, weight: Any, *options: Any) -> Problem:
     """Marks a loss that is dispatched as one call, for a recording library to take over with all its steps.
 
     The options are axis, ignore_index, label_smoothing, reduction, dtype and overwrite_logits.
-    Only `explain` gets as far as inferring it, and is told about the rows.
+    Only `explain` gets as far as inferring it, and is told about the rows' kernel, with the whole call's result.
     """
-    axis, ignore_index, smoothing = options[:3]
-    return infer.cross_entropy(op, logits, labels, weight, None, None, axis, ignore_index, smoothing, None)
+    axis, ignore_index, smoothing, reduction, dtype, _ = options
+    on_rows = functools.partial(infer.cross_entropy, op, logits, labels, weight, None, None, axis, ignore_index)
+    if reduction == "none":
+        return on_rows(smoothing, dtype)
+    rows = on_rows(smoothing, None)
+    return replace(rows, results=infer.loss_total(op, rows.results[0].info, None, dtype).results)
 
 
 @dataclass
@@ -116,6 +115,10 @@ class Loss:
     def value(self, out: Array, dtype: Any) -> Array:
         if self.reduction == "none":
             return self._rows(None, None, out, dtype)
+        if isinstance(self.device, Question):  # it stops at the rows, which see neither `out` nor `dtype`
+            options = (self.axis, self.ignore_index, self.label_smoothing, self.reduction, dtype, False)
+            request = (self.op, whole_loss, options, self.device, self.backend)
+            return dispatch(request, (self.logits, self.labels, self.weight), out)
         return self.reduced(self._rows(None, None, None, None), out, dtype)
 
     def gradient(self, dy: Array, out: Array, dtype: Any) -> Any:

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from polyops.arrays import library_of
 from polyops.dispatch import Array, dispatch
 from polyops.inference import losses as infer
-from polyops.ops._loss_steps import Loss, check_host_labels, is_recorded, whole_loss
+from polyops.ops._loss_steps import Loss, check_host_labels, whole_loss
 
 
 def cross_entropy(
@@ -32,7 +33,7 @@ def cross_entropy(
     >>> ops.cross_entropy([[0.0, np.log(3)]], [1], label_smoothing=0.1).round(4)
     np.float64(0.3426)
     """
-    if is_recorded(logits):
+    if library_of(logits).records_gradient(logits):
         options = (axis, ignore_index, label_smoothing, reduction, dtype, False)
         return dispatch(("cross_entropy", whole_loss, options, device, backend), (logits, labels, weight), out)
     loss = Loss(
