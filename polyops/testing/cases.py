@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from polyops import ops
+from polyops import ops, shapes
 from polyops.masks import DropoutMask
 from polyops.testing import reference
 from polyops.testing.reference import Expected
@@ -68,7 +68,7 @@ def make_case(op: str, shape: Shape, axis: Any, dtype: np.dtype, rng: np.random.
 
     x = np.asarray(3 * rng.standard_normal(shape))
     x = np.asarray(x > 0 if dtype.kind == "b" else abs(x) if dtype.kind == "u" else x).astype(dtype)
-    rows = np.shape(np.sum(np.broadcast_to(False, shape), axis))
+    rows = shapes.reduced_shape(shape, shapes.canonical_axes(axis, shape))
     case = Case(op, [x], {} if op.startswith((*LAST_AXIS_OPS, "dropout")) else {"axis": axis})
     keywords = case.keywords
 

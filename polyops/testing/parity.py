@@ -44,12 +44,10 @@ def assert_close(found: Any, expected: Expected, what: Any = "", bound: float | 
         relative = bound if found.dtype == np.float32 else max(bound, relative)
     with np.errstate(all="ignore"):
         wide = found.astype(np.float64)
-        exact = (
-            (wide == value)
-            | (wide == value.astype(found.dtype).astype(np.float64))
-            | (np.isnan(wide) & np.isnan(value))
-        )
-        right = exact | (np.isfinite(value) & (abs(wide - value) <= relative * magnitude + absolute))
+        right = (wide == value) | (np.isnan(wide) & np.isnan(value))
+        right |= np.isfinite(value) & (abs(wide - value) <= relative * magnitude + absolute)
+        if not right.all():  # rounding to float16 is slow, and matters only where a result overflows
+            right |= wide == value.astype(found.dtype).astype(np.float64)
     if not right.all():
         at = tuple(map(int, np.argwhere(~right)[0]))
         raise AssertionError(

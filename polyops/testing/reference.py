@@ -3,9 +3,11 @@
 Each function gives an `Expected`, or a tuple of them. A dropout mask is given as booleans.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 Floats = np.ndarray
 
@@ -19,8 +21,30 @@ def _plain(value: Any) -> Expected:
     return Expected(value, np.abs(value))
 
 
+def _axes(x: Floats, axis: Any) -> tuple[int, ...]:
+    return normalize_axis_tuple(range(x.ndim) if axis is None or not x.ndim else axis, x.ndim)
+
+
+def _in_pairs(combine: np.ufunc, values: Floats, axis: Any, nothing: float) -> Floats:
+    """Reduces by halves. Along any axis but the last NumPy's own sums drift, and on narrow arrays they are slow."""
+    values = np.asarray(values, np.float64)
+    for one in _axes(values, axis):
+        rest = np.moveaxis(values, one, 0)
+        while len(rest) > 1:
+            half, odd = divmod(len(rest), 2)
+            rest, last = combine(rest[:half], rest[half : 2 * half]), rest[-1:]
+            if odd:
+                rest[:1] = combine(rest[:1], last)
+        values = np.moveaxis(rest if len(rest) else np.full((1, *rest.shape[1:]), nothing), 0, one)
+    return values
+
+
 def _total(values: Floats, axis: Any) -> Floats:
-    return np.sum(values, axis, keepdims=True)
+    return _in_pairs(np.add, values, axis, 0)
+
+
+def _peak(values: Floats, axis: Any) -> Floats:
+    return _in_pairs(np.maximum, values, axis, -np.inf)
 
 
 def _kept(shape: tuple[int, ...], where: Any, causal: bool) -> np.ndarray:
@@ -32,7 +56,7 @@ def _kept(shape: tuple[int, ...], where: Any, causal: bool) -> np.ndarray:
 
 
 def _peak_and_log_total(x: Floats, axis: Any, scale: float, kept: np.ndarray) -> tuple[Floats, Floats]:
-    peak = np.max(x, axis, keepdims=True, where=kept, initial=-np.inf)
+    peak = _peak(np.where(kept, x, -np.inf), axis)
     below = np.where(kept & (x != peak), np.exp((x - peak) * scale), 0)
     return peak, np.log1p(_total(below, axis) + (_total(kept & (x == peak), axis) - 1))
 
@@ -76,11 +100,12 @@ def softmax_grad(
 
 
 def _dropping_axes(values: Floats, axis: Any, keepdims: bool) -> Floats:
-    return values if keepdims else np.squeeze(values, axis)
+    return values if keepdims else np.squeeze(values, _axes(values, axis))
 
 
 def _with_axes(dy: Any, x: Floats, axis: Any) -> Floats:
-    return np.reshape(dy, _total(x, axis).shape) if np.ndim(dy) else np.asarray(dy)
+    axes = _axes(x, axis)
+    return np.reshape(dy, [1 if d in axes else size for d, size in enumerate(x.shape)] if np.ndim(dy) else ())
 
 
 def logsumexp(x: Floats, axis: Any = None, keepdims: bool = False, where: Any = None) -> Expected:
@@ -96,12 +121,11 @@ def logsumexp_grad(x: Floats, dy: Any, axis: Any = None, keepdims: bool = False,
 
 
 def _count(x: Floats, axis: Any) -> np.float64:
-    return np.prod(np.take(x.shape, range(x.ndim) if axis is None else axis) if x.ndim else 1, dtype=np.float64)
+    return np.prod([x.shape[one] for one in _axes(x, axis)], dtype=np.float64)
 
 
 def sum(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
-    # In extended precision: NumPy's own sums drift along any axis but the last.
-    return Expected(*(np.sum(v, axis, np.longdouble, keepdims=keepdims).astype(float) for v in (x, abs(x))))
+    return Expected(*(_dropping_axes(_total(v, axis), axis, keepdims) for v in (x, abs(x))))
 
 
 def mean(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
@@ -113,7 +137,7 @@ def sum_squares(x: Floats, axis: Any = None, average: bool = False, keepdims: bo
 
 
 def max(x: Floats, axis: Any = None, keepdims: bool = False) -> Expected:
-    value = np.max(x, axis, keepdims=keepdims)
+    value = _dropping_axes(_peak(x, axis), axis, keepdims)
     return Expected(value, np.zeros_like(value))
 
 
@@ -135,7 +159,7 @@ def sum_squares_grad(x: Floats, dy: Any, axis: Any = None, average: bool = False
 
 
 def max_grad(x: Floats, dy: Any, axis: Any = None, ties: str = "split", keepdims: bool = False) -> Expected:
-    peak = np.max(x, axis, keepdims=True)
+    peak = _peak(x, axis)
     share = _with_axes(dy, x, axis) / (_total(x == peak, axis) if ties == "split" else 1)
     return _plain(np.where(np.isnan(peak), np.nan, np.where(x == peak, share, 0)))
 
@@ -163,13 +187,17 @@ def philox(counter: list[Any], key: list[int]) -> list[np.ndarray]:
 
 def dropout_pattern(shape: tuple[int, ...], ratio: float, seed: int, offset: int = 0) -> np.ndarray:
     """The documented mapping from seed and index to kept or dropped."""
-    position = np.arange(np.prod(shape, dtype=np.int64), dtype=np.uint64) + np.uint64(offset)
-    block, half = position >> 3, position & 7
-    number: np.ndarray = np.zeros_like(position)
-    for draw in (0, 1):
-        words = philox([block & 0xFFFFFFFF, block >> 32, draw, 0], [seed % 2**32, seed >> 32])
-        number = (number << 16) | ((np.choose((half >> 1).astype(int), words) >> (16 * (half & 1))) & 0xFFFF)
-    return (number >= int(ratio * 2**32)).reshape(shape)
+    first, size = offset % 8, math.prod(shape)
+    # Eight positions share a block, and positions wrap at 2**64.
+    block = (np.arange((first + size) // 8 + 1, dtype=np.uint64) + np.uint64(offset // 8)) % 2**61
+    high, low = (
+        np.stack(philox([block & 0xFFFFFFFF, block >> 32, draw, 0], [seed % 2**32, seed >> 32]), 1)
+        .astype("<u4")
+        .view("<u2")
+        .ravel()[first : first + size]
+        for draw in (0, 1)
+    )
+    return (high.astype(np.uint32) << 16 | low >= int(ratio * 2**32)).reshape(shape)
 
 
 def dropout(x: Floats, kept: np.ndarray, ratio: float) -> Expected:
@@ -240,7 +268,8 @@ def cross_entropy_and_grad(
 def _surprises(logits: Floats, temperature: float) -> tuple[Floats, Floats, Floats]:
     """log p, p, and -p * log p."""
     logp = log_softmax(logits, scale=1 / temperature).value
-    return logp, np.exp(logp), np.where(logp == -np.inf, 0, -np.exp(logp) * logp)
+    p = np.exp(logp)
+    return logp, p, np.where(logp == -np.inf, 0, -p * logp)
 
 
 def token_logprobs(
