@@ -31,10 +31,10 @@ def dispatch(request: tuple[Any, ...], arrays: tuple[Any, ...], out: Any, scalar
     try:
         # Inference treats equal options alike, except a lone axis, which comes first: it may not be 1.0 or True.
         key: tuple[Any, ...] = (request, request[2] and type(request[2][0]))
-        for array in arrays:
-            key += (None if array is None else _signatures[type(array)](array),)
+        for array in arrays:  # pairs nest more quickly than tuples join
+            key = key, None if array is None else _signatures[type(array)](array)
         if out is not None:
-            key += (_signatures[type(out)](out),)
+            key = key, _signatures[type(out)](out)
         try:
             plan = _plans.get(key)
         except TypeError:  # an option is a list, say
