@@ -1,7 +1,9 @@
 """Random calls against the reference: any shape, axes, dtype, strides, offset, special values and aliasing.
 
 Each op gets `--layouts` kinds of call on each backend, and each of those `--draws` sets of values.
-No array has more than `--most-elements`.
+No array has more than `--most-elements`. This makes 1,000 calls on each backend with large arrays:
+
+    python -m pytest -n auto tests/test_properties.py --most-elements 4000000 --layouts 10 --draws 4
 """
 
 import math
