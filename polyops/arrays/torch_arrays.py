@@ -29,8 +29,8 @@ _Mode = torch._C._TorchDispatchModeKey
 _TRACING_MODES = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
 
 
-def records_gradient(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.requires_grad and _is_grad_enabled()
+def records_gradient(array: Any) -> bool:
+    return isinstance(array, torch.Tensor) and array.requires_grad and _is_grad_enabled()
 
 
 def is_intercepted(tensor: Any) -> bool:
