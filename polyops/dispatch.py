@@ -29,12 +29,12 @@ registry.on_change.append(_plans.clear)
 def dispatch(request: tuple[Any, ...], arrays: tuple[Any, ...], out: Any, scalars: tuple[Any, ...] = ()) -> Any:
     """Runs a `Request`, and returns its result or a tuple of them."""
     try:
-        # The axis is the first option, and 1.0 must not get the plan for 1.
+        # Inference treats equal options alike, except a lone axis, which comes first: it may not be 1.0 or True.
         key: tuple[Any, ...] = (request, request[2] and type(request[2][0]))
-        for array in arrays:
-            key += (None if array is None else _signatures[type(array)](array),)
+        for array in arrays:  # pairs nest more quickly than tuples join
+            key = key, None if array is None else _signatures[type(array)](array)
         if out is not None:
-            key += (_signatures[type(out)](out),)
+            key = key, _signatures[type(out)](out)
         try:
             plan = _plans.get(key)
         except TypeError:  # an option is a list, say
