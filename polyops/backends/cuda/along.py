@@ -28,7 +28,10 @@ _RELAYS = (Spread(64, 8, RELAY, 512), Spread(64, 16, RELAY, 512))
 _SPREADS = (Spread(32, 16, 1), Spread(32, 4, CLUSTER), Spread(32, 8, CLUSTER), *_RELAYS)
 _HEAVY_SPREADS = (Spread(16, 8, 1, 768), Spread(32, 8, CLUSTER, 768), *_RELAYS)
 _READING_SPREADS: tuple[Spread, ...] = (Spread(32, 4, 1, 768),)
+_MAPPING_SPREADS: tuple[Spread, ...] = (Spread(16, 8, 1),)
 _EACH = 1
+_ONE_WARP_LOOSE = 16
+_STREAM = 1
 _ONE_WARP_READING = 32
 
 
@@ -47,7 +50,7 @@ def _short(work: Work) -> Geometry | None:
     registers = HELD_REGISTERS if geometry.holds(work) else _ONE_WARP_READING if work.formula.reduces else 16
     vectors = ceil_div(work.length, lanes)
     fitting = min(fitting_pieces(work, lanes, registers), 32)
-    if vectors > WARP * min(fitting, 4 if whole and geometry.is_heavy(work) else 16):
+    if vectors > WARP * min(fitting, 4 if whole and geometry.is_heavy(work) else 16 if whole else _ONE_WARP_LOOSE):
         return None
     # Enough work for a thread to repay the shuffles, but two abreast: memory moves 32 bytes at once.
     each = min(int((2 if whole else 8) * (1 if work.emits else 2) * _EACH), fitting)
@@ -57,7 +60,7 @@ def _short(work: Work) -> Geometry | None:
 
 def _spreads(work: Work) -> tuple[Spread, ...]:
     if not geometry.holds(work):
-        return _READING_SPREADS if work.formula.reduces else ()
+        return _READING_SPREADS if work.formula.reduces else _MAPPING_SPREADS
     return _HEAVY_SPREADS if geometry.is_heavy(work) else _SPREADS
 
 
@@ -65,10 +68,10 @@ def _held(work: Work, chip: Chip, spread: Spread, lanes: int, interleaved: int) 
     pieces = fitting_pieces(work, lanes, spread.registers)
     pieces -= pieces // 8 * (interleaved == 2)  # loads of pairs need registers to spare
     found = geometry.spread_over(work, chip, spread, lanes, Team(WARP, pieces, interleaved=interleaved))
-    if found is None:
+    if found is None or work.formula.may_idle:
         return None
     sure = min((work.length - 1) // (WARP * lanes * found.warps * found.blocks), pieces - 1)
-    if interleaved or work.length % lanes or not work.emits:  # checking is costly, so leave just one piece to check
+    if interleaved or work.length % lanes or not geometry.holds(work):  # checking is costly, so leave just one piece to check
         pieces = sure + 1
     else:
         sure = pieces // 2 if sure >= pieces // 2 else 0
@@ -87,7 +90,7 @@ def geometry_for(work: Work, chip: Chip, most_warps: int | None = None) -> Geome
             return held
 
     formula = work.formula
-    registers = STREAMED_REGISTERS * (1 if formula.weighs or work.emits else 2)
+    registers = int(_STREAM * STREAMED_REGISTERS) * (1 if formula.weighs or work.emits else 2)
     registers //= 2 if interleaved == 2 and formula.weighs else 1
     team = Team(WARP, fitting_pieces(work, lanes, registers), interleaved=interleaved)
     return geometry.streamed(work, lanes, team, work.row_count, most_warps or BLOCK_WARPS)

@@ -14,9 +14,12 @@ HELD_REGISTERS = 32  # of data in a thread; at 64 registers in all, a multiproce
 STREAMED_REGISTERS = 16
 _MOST_CHUNKS = 16  # for one thread, whose float32 sum would drift with more
 _TEAMS_WANTED = 2048  # several waves, so that the last one's idle share is small
-_PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # each is a kernel, so there are few
+_PIECE_COUNTS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)  # each is a kernel, so there are few
 _UNPACKED_VALUES = 16
 _TURN_REGISTERS = 16
+_PREFETCHES = True
+_FEWEST = 4
+_ENOUGH_TEAMS = 128
 
 
 class Chip(NamedTuple):
@@ -101,9 +104,10 @@ def spread_over(work: Work, chip: Chip, spread: Spread, lanes: int, team: Team) 
         return None
     team = replace(
         team,
-        most_warps=spread.warps,
+        most_warps=max(spread.warps, 2),
         most_blocks=1 if blocks == 1 else team.depth * spread.warps if relayed else CLUSTER,
         relayed=relayed and blocks > 1,
+        prefetches=_PREFETCHES or not relayed,
         unpacks=unpacks(work, lanes * team.pieces),
         resident_threads=spread.resident_threads,
     )
@@ -113,12 +117,12 @@ def spread_over(work: Work, chip: Chip, spread: Spread, lanes: int, team: Team) 
 def streamed(work: Work, lanes: int, team: Team, teams: int, most_warps: int = BLOCK_WARPS) -> Geometry:
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
     formula, warp_columns = work.formula, team.depth * team.pieces * (1 if work.across else lanes)
-    fewest = 4 if formula.reduces and team.pieces <= 8 else 1  # chunks for a thread, to repay merging its state
+    fewest = _FEWEST if formula.reduces and team.pieces <= 8 else 1  # chunks for a thread, to repay merging its state
     warps = min(power_of_two(ceil_div(work.length, warp_columns * fewest * (1 + formula.weighs))), most_warps)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not formula.reduces:
         each = _MOST_CHUNKS if formula.may_idle else 1  # even idle blocks take time to start
-    elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or 16 * teams >= _TEAMS_WANTED):
+    elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or teams >= _ENOUGH_TEAMS):
         each = chunks
     else:
         each = min(max(chunks * (1 if work.batch_invariant else teams) // _TEAMS_WANTED, fewest), _MOST_CHUNKS)

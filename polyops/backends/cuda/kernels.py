@@ -26,8 +26,9 @@ def held(job: Any) -> None:
     block = enter(job)
     while True:
         rows = open_rows(job, block)
-        work_on(job, rows, load_all(job, rows))
+        chunks = load_all(job, rows)
         block, is_done = next_block(job, block)
+        work_on(job, rows, chunks)
         if is_done:
             break
 
@@ -177,6 +178,8 @@ def work_on(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, ...]) -
 def next_block(job: CudaJob, block: Value) -> tuple[Value, Value]:
     """A relay has only the blocks that can run at once, and each stands in for many."""
     block = block + ptx.special("nctaid.x")
+    if job.team.relayed and job.team.prefetches:
+        moving.prefetch(job, job.open_turn(block, 0))
     return block, block >= job.word("team.all_blocks") if job.team.relayed else constant(True, BOOL)
 
 

@@ -42,7 +42,7 @@ def chip_of(ordinal: int) -> Chip:
 def _kernel_launch(grid: Grid, ordinal: int) -> driver.KernelLaunch:
     function = _function(grid.spec, ordinal)
     return driver.KernelLaunch(
-        ordinal, function, grid.blocks, grid.block, grid.cluster, grid.overlaps, grid.spec.team.relayed
+        ordinal, function, grid.blocks, grid.block, grid.cluster, grid.overlaps, grid.spec.team.relayed and bool(__import__("polyops.backends.cuda.schedules").backends.cuda.schedules._PERSIST)
     )
 
 

@@ -144,6 +144,10 @@ def store(space: str, address: Value, bits: Value, live: Value | None = None) ->
         instruction(text, [], address + offset, *words, ordered=True)
 
 
+def prefetch(address: Value) -> None:
+    instruction("prefetch.global.L2 [$0];", [], address, ordered=True)
+
+
 def butterfly(value: Value, distance: int) -> Value:
     """The value of the thread in this warp whose number differs by the bit `distance`."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"

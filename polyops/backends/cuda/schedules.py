@@ -18,10 +18,11 @@ _FEWEST_THREADS = 128  # in a block: the GPU starts smaller ones too slowly
 _SECTOR_BYTES = 32  # the least that memory moves
 _CROSSING_BYTES = 64
 _CROSSING_THREADS = 512
-_CROSSING_WARPS = 2
+_CROSSING_WARPS = 1
 _MOST_SHARED_BYTES = 48 << 10
 _MOST_STRETCH_BYTES = 16 << 10
 _JOINS = True
+_PERSIST = 1
 
 
 class Grid(NamedTuple):
@@ -138,8 +139,9 @@ def _grid(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str]
     names = tuple(walk.name for walk in crossed if crossing > 1)
     stretch = _stretch_bytes(work, geometry, in_block, misaligned) if crossing * threads <= _CROSSING_THREADS else 0
     spec = CudaSpec(kernel, binding.layout, team, ragged, chip.capability, names, crossing, stretch)
-    if team.relayed:
+    if team.relayed and _PERSIST:
         all_blocks = min(all_blocks, chip.multiprocessors * (team.resident_threads // (WARP * team.most_warps)))
+        all_blocks -= all_blocks % blocks * (_PERSIST == 2)
     is_small = work.row_count * work.span < _FEWEST_OVERLAPPED and "@workspace" not in work.arguments
     cluster = blocks if team.clustered else 1
     return Grid(spec, binding, all_blocks, (threads, in_block), cluster, spec.overlaps_launch and not is_small)

@@ -29,6 +29,7 @@ class Team:
     most_warps: int = 1  # in a block
     most_blocks: int = 1
     relayed: bool = False  # its blocks meet in global memory, and not as a cluster
+    prefetches: bool = True
     unpacks: bool = False  # its registers hold the values decoded, and then their weights, between the passes
     resident_threads: int = 1024  # in a multiprocessor, which sets the registers that each may use
 
