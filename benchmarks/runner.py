@@ -24,6 +24,7 @@ PEERS = {
 }
 _PACKAGES = {"SciPy": "scipy", "ONNX Runtime": "onnxruntime", "JAX": "jax", "CuPy": "cupy"}
 _L2_OVERFLOW_BYTES = 200 << 20
+_SETTLING_SECONDS = 0.5  # just after the driver takes memory back, any kernel runs up to 15% more slowly
 
 
 class Contender(NamedTuple):
@@ -86,6 +87,12 @@ def _time(contender, sets, device):
     return timing.wall(call, contender.wait, 0.02) if contender.wait else timing.queued(call)
 
 
+def _give_memory_back(names):
+    torch.cuda.empty_cache()
+    if "CuPy" in names:
+        importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
+
+
 def measure(case, device, names, timed=True):
     """The case's record. A peer that fails or is wrong is listed as such; for polyops, either raises."""
     torch.manual_seed(0)
@@ -117,7 +124,8 @@ def measure(case, device, names, timed=True):
                 record["failed"][name] = repr(error)[:200]
     if device == "cuda":
         gc.collect(0)
-        torch.cuda.empty_cache()
-        if "CuPy" in names:
-            importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 2 or not timed:
+            _give_memory_back(names)
+            time.sleep(_SETTLING_SECONDS * timed)
     return record

@@ -230,17 +230,6 @@ def when(condition: Value, likely: bool | None = None) -> AbstractContextManager
     return builder().if_then(condition.llvm, likely)
 
 
-def retry(attempt: Callable[[], tuple[Value, T]]) -> T:
-    """Repeats `attempt` until the one-lane condition that it gives first holds, and gives the rest."""
-    again, done = builder().append_basic_block(), builder().append_basic_block()
-    builder().branch(again)
-    builder().position_at_end(again)
-    succeeded, result = attempt()
-    builder().cbranch(succeeded.llvm, done, again)
-    builder().position_at_end(done)
-    return result
-
-
 def branch(condition: Value, usual: Callable[[], T], rare: Callable[[], T]) -> T:
     """Like `where` for a one-lane condition, but computes only the side taken: a value, or a tuple of them."""
     arrivals = []

@@ -17,12 +17,13 @@ Combine = Callable[[Value, Value], Value]
 
 
 class Slots:
-    """Shared memory for `count` values like `like` from each side of a team."""
+    """Shared memory with `count` slots, `each` for a team. A slot has a value like `like` for each side."""
 
-    def __init__(self, job: CudaJob, name: str, like: Value, count: int) -> None:
+    def __init__(self, job: CudaJob, name: str, like: Value, count: int, each: Value | int) -> None:
         size = like.dtype.itemsize * like.lanes
         self.like, self.slot_bytes = like, size * job.team.width
         self.start = ptx.shared_memory(name, count * self.slot_bytes) + size * job.side
+        self.start += job.team_in_block * each * self.slot_bytes
 
     def address(self, slot: Value) -> Value:
         return self.start + slot * self.slot_bytes
@@ -46,10 +47,9 @@ def _in_block(job: CudaJob, name: str, values: Sequence[Value], combine: Combine
     if not team.many_warps or not values:
         return values
     warps = job.setting("warps")
-    first = job.team_in_block * warps
-    stores = [Slots(job, f"{name}{i}", value, job.spec.most_threads // WARP) for i, value in enumerate(values)]
+    stores = [Slots(job, f"{name}{i}", value, job.spec.most_threads // WARP, warps) for i, value in enumerate(values)]
     for slots, value in zip(stores, values, strict=True):
-        ptx.store("shared", slots.address(first + job.warp), value, job.level == 0)
+        ptx.store("shared", slots.address(job.warp), value, job.level == 0)
     ptx.wait_for_block()
     levels = min(team.most_warps, team.depth)
     members = [(job.level & (levels - 1)) + start for start in range(0, team.most_warps, levels)]
@@ -57,8 +57,8 @@ def _in_block(job: CudaJob, name: str, values: Sequence[Value], combine: Combine
     def read(slots: Slots, member: Value) -> Value:
         """In place of a warp that is not there: zeros to add, or another's peak again."""
         if combine is operator.add:
-            return slots.read(first + member, member < warps)
-        return slots.read(first + minimum(member, warps - 1))
+            return slots.read(member, member < warps)
+        return slots.read(minimum(member, warps - 1))
 
     return tuple(
         in_warp(job, tree_reduce(combine, [read(slots, member) for member in members]), combine, levels)

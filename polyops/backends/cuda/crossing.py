@@ -6,9 +6,8 @@ and the vectors change hands in shared memory. Who adds what is as for any other
 
 from polyops.backends.cuda import ptx
 from polyops.backends.cuda.job import CudaJob
+from polyops.backends.cuda.spec import HANDED_BYTES
 from polyops.lanes import Value
-
-_THREAD_BYTES = 32  # that each thread hands over at once
 
 
 class Partner(CudaJob):
@@ -20,18 +19,18 @@ class Partner(CudaJob):
 
     @property
     def thread(self) -> Value:
-        return self._number // self.spec.crossing_teams
+        return self._number // self.spec.block_teams
 
     @property
     def team_in_block(self) -> Value:
-        return self._number % self.spec.crossing_teams
+        return self._number % self.spec.block_teams
 
 
 def handed(vectors: list[Value], giver: CudaJob, taker: CudaJob) -> list[Value]:
     """Leaves the vectors in the giver's place, and fetches those left in the taker's."""
     spec, like = giver.spec, vectors[0]
-    size, places = like.dtype.itemsize * like.lanes, spec.most_threads + spec.crossing_teams
-    memory, together = ptx.shared_memory("crossing", places * _THREAD_BYTES), _THREAD_BYTES // size
+    size, places = like.dtype.itemsize * like.lanes, spec.most_threads + spec.block_teams
+    memory, together = ptx.shared_memory("crossing", places * HANDED_BYTES), HANDED_BYTES // size
 
     def address(job: CudaJob, number: int) -> Value:
         # A spare place after each team keeps the teams in different banks.

@@ -31,8 +31,8 @@ class _Chunk:
 
     def __init__(self, job: CudaJob, row: Values, first: Value) -> None:
         self.job, self.row, self.depth = job, row, job.team.depth
-        self.distance = job.piece_distance if job.team.many_warps else self.depth * _OCTET
-        self.stretch_octets = self.depth * job.lanes // _OCTET if job.team.many_warps else self.depth
+        self.distance = job.piece_distance if job.team.is_spread else self.depth * _OCTET
+        self.stretch_octets = self.depth * job.lanes // _OCTET if job.team.is_spread else self.depth
         start = first - job.level * job.run
         position = row["@position"] + start
         self.origin, self.shift = position & -_OCTET, position.astype(UINT32) & (_OCTET - 1)
@@ -51,7 +51,7 @@ class _Chunk:
             kept = self.job.formula.drawn(self.job.scope(self.row, position=position))
             return where(kept, constant([1 << bit for bit in range(_OCTET)], UINT32), 0).reduce(operator.or_)
 
-        if needed is None and "limit" not in self.row and self.job.team.many_warps:
+        if needed is None and "limit" not in self.row and self.job.team.is_spread:
             return drawn()
         inside = offset.view(INT32) < self.wanted
         return branch(inside if needed is None else inside & needed, drawn, lambda: constant(0, UINT32))

@@ -10,6 +10,7 @@ from cuda.bindings import driver
 
 from polyops.errors import BackendError
 
+_ATTRIBUTE = driver.CUdevice_attribute
 _LAUNCH_ATTRIBUTE = driver.CUlaunchAttributeID
 _API_VERSION = 12000
 
@@ -31,18 +32,10 @@ def gpu_count() -> int:
 
 
 @functools.cache
-def _attribute(ordinal: int, name: str) -> int:
-    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return _call(driver.cuDeviceGetAttribute, attribute, _call(driver.cuDeviceGet, ordinal))
-
-
 def capability(ordinal: int) -> tuple[int, int]:
-    return _attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), _attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
-
-
-def cooperating_multiprocessors(ordinal: int) -> int:
-    """How many can be made to run one kernel's blocks at the same time."""
-    return _attribute(ordinal, "MULTIPROCESSOR_COUNT") * _attribute(ordinal, "COOPERATIVE_LAUNCH")
+    device = _call(driver.cuDeviceGet, ordinal)
+    major = _call(driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    return major, _call(driver.cuDeviceGetAttribute, _ATTRIBUTE.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
 
 
 @functools.cache
@@ -75,14 +68,6 @@ def in_context(ordinal: int, function: Callable[..., Any]) -> Callable[..., Any]
     return run
 
 
-def bit_setter(ordinal: int, size: int) -> Callable[[int, int], None]:
-    """A function of an address and a stream, which sets every bit of `size` bytes."""
-    fill, words = in_context(ordinal, _bare("cuMemsetD32Async")), ctypes.c_size_t(size // 4)
-    return lambda address, stream: _check(
-        fill(ctypes.c_void_p(address), -1, words, ctypes.c_void_p(stream)), "cuMemsetD32Async"
-    )
-
-
 def load_kernel(ordinal: int, code: bytes, name: bytes, large_clusters: bool) -> int:
     def load() -> int:
         function = _call(driver.cuModuleGetFunction, _call(driver.cuModuleLoadData, code), name)
@@ -98,18 +83,10 @@ class KernelLaunch:
     """One kernel on one grid."""
 
     def __init__(
-        self,
-        ordinal: int,
-        function: int,
-        blocks: int,
-        block: tuple[int, int],
-        cluster: int,
-        overlaps: bool,
-        cooperative: bool,
+        self, ordinal: int, function: int, blocks: int, block: tuple[int, int], cluster: int, overlaps: bool
     ) -> None:
         wanted = [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
         wanted += [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlaps
-        wanted += [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1, 0, 0)] * cooperative
         self._attributes = [struct.pack("I4x3I52x", *attribute) for attribute in wanted]
         self._attribute_memory = ctypes.create_string_buffer(b"".join(self._attributes))
         self._ordinal, self._function, self._grid = (ordinal, ctypes.c_void_p(function), (blocks, 1, 1, *block, 1))

@@ -81,16 +81,16 @@ class CudaJob(Job):
     def warp(self) -> Value:
         return self.thread // WARP if self.team.many_warps else constant(0, UINT32)
 
-    # Its rows
+    @property
+    def rank(self) -> Value:
+        """Its block's place in the cluster."""
+        return ptx.special("cluster_ctarank") if self.team.many_blocks else constant(0, UINT32)
 
-    def _group_and_rank(self, block: Value) -> tuple[Value, Value]:
-        """Which group of teams a block belongs to, and its place among their blocks."""
-        if self.team.clustered:
-            return ptx.special("clusterid.x").astype(INT64), ptx.special("cluster_ctarank")
-        if not self.team.relayed:
-            return block, constant(0, UINT32)
-        group, rank = self.divide(block, "team.blocks")
-        return group, rank.astype(UINT32)
+    @property
+    def is_leader(self) -> Value:
+        return (self.level | self.warp | self.rank) == 0
+
+    # Its rows
 
     def _coordinates(self, number: Value) -> tuple[list[Value], Value | None]:
         """Those of a team's row, and whether this thread has one."""
@@ -107,23 +107,20 @@ class CudaJob(Job):
         others = self.coordinates(outer, "row", last, len(leading))
         return [*leading, *others, minimum(first_row, rows - self.lanes)], exists & (first_row < rows)
 
-    def open_turn(self, block: Value, turn: int) -> Values:
+    def open_turn(self, turn: int) -> Values:
         """The row of one of the team's turns. Past the last row there is a copy of it, which does not exist."""
-        group, rank = self._group_and_rank(block)
+        block = ptx.special("clusterid.x" if self.team.many_blocks else "ctaid.x").astype(INT64)
         count = self.word("team.count")
-        team_number = (group * self.team.turns + turn) * ptx.special("ntid.y") + self.team_in_block
+        team_number = (block * self.team.turns + turn) * ptx.special("ntid.y") + self.team_in_block
         number = minimum(team_number, count - 1)
         if self.spec.kernel == "streamed":
             number = where(self.word("team.backwards") == 0, number, count - 1 - number)
         coordinates, has_row = self._coordinates(number)
-        row = self.open_row(coordinates, rank=rank, team_number=team_number)
+        row = self.open_row(coordinates, team_number=team_number)
         row["exists"] = both(both(team_number < count, has_row), ~row.idle if self.formula.may_idle else None)
-        member = rank * self.setting("warps") + self.warp
+        member = self.rank * self.setting("warps") + self.warp
         row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + self.level * self.run)
         return row
-
-    def leads(self, row: Values) -> Value:
-        return row.exists & ((self.level | self.warp | row.rank) == 0)
 
     # Its share of a row
 
@@ -131,9 +128,9 @@ class CudaJob(Job):
     def piece_distance(self) -> Value | int:
         """The columns that the whole team covers with one piece each."""
         in_warp = self.team.depth * self.piece_columns
-        return (
-            (self.setting("warps") * self.setting("blocks") * in_warp).view(INT32) if self.team.many_warps else in_warp
-        )
+        if not self.team.is_spread:
+            return in_warp
+        return (self.setting("warps") * self.setting("blocks") * in_warp).view(INT32)
 
     def disguised(self, value: Value, use: str) -> Value:
         """The same bits, in a form that the assembler cannot tell is the same.

@@ -1,4 +1,4 @@
-"""The two CUDA kernels. A team of threads, from one up to the whole GPU, works on each row.
+"""The two CUDA kernels. A team of threads, from one up to a cluster of blocks, works on each row.
 
 A thread takes its share in chunks, and loads all the pieces of a chunk before it uses any.
 """
@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from polyops.backends.cuda import combining, joining, meeting, moving, ptx
+from polyops.backends.cuda import cluster, combining, joining, moving, ptx
 from polyops.backends.cuda.compiler import step
 from polyops.backends.cuda.job import CudaJob, Piece
 from polyops.backends.cuda.moving import Chunk
 from polyops.backends.cuda.spec import WARP
 from polyops.backends.job import State, add
-from polyops.dtypes import BOOL, INT64
+from polyops.dtypes import BOOL
 from polyops.formulas.base import Sums
 from polyops.lanes import Value, Values, branch, constant, tree_reduce, where
 
@@ -23,19 +23,13 @@ T = TypeVar("T")
 
 def held(job: Any) -> None:
     """Each thread's share is one chunk, which stays in registers: the row is read once."""
-    block = enter(job)
-    while True:
-        rows = open_rows(job, block)
-        chunks = load_all(job, rows)
-        block, is_done = next_block(job, block)
-        work_on(job, rows, chunks)
-        if is_done:
-            break
+    rows = enter(job)
+    work_on(job, rows, load_all(job, rows))
 
 
 def streamed(job: Any) -> None:
     """Any number of chunks. Only the last can cross the end of the row."""
-    (row,) = open_rows(job, enter(job))
+    (row,) = enter(job)
     first, last_complete, stop, stride = chunk_range(job, row)
     state = nothing(job)
     if reduces(job):
@@ -120,7 +114,7 @@ class Passes:
 
 def _finished(job: CudaJob, row: Values, state: State) -> Values:
     summary = job.summarise(row, state)
-    job.write_results(summary, job.leads(row))
+    job.write_results(summary, row.exists & job.is_leader)
     return summary
 
 
@@ -129,7 +123,7 @@ def _summarised(job: CudaJob, passes: Passes) -> Passes:
     formula, chunk = job.formula, passes.chunk
     peak = combining.highest(job, passes.peak())
     sums, weights = passes.sums(peak)
-    summary = _finished(job, passes.row, meeting.meet(job, passes.row, (peak, combining.total(job, sums))))
+    summary = _finished(job, passes.row, cluster.merged(job, passes.row, (peak, combining.total(job, sums))))
     if job.team.unpacks and formula.reuses_weight and weights:
         if job.team.many_blocks and formula.peaked:  # they were taken under this block's peak
             factor = formula.weight(job.scope(summary), peak, summary.peak)
@@ -139,18 +133,12 @@ def _summarised(job: CudaJob, passes: Passes) -> Passes:
 
 
 @step
-def enter(job: CudaJob) -> Value:
-    """The block's number."""
-    meeting.prepare(job)
+def enter(job: CudaJob) -> tuple[Values, ...]:
+    cluster.prepare(job)
     if job.spec.overlaps_launch:
         # This kernel may be started while the one before it ends; it touches no memory until that has.
         ptx.order("griddepcontrol.wait; griddepcontrol.launch_dependents;")
-    return ptx.special("ctaid.x").astype(INT64)
-
-
-@step
-def open_rows(job: CudaJob, block: Value) -> tuple[Values, ...]:
-    return tuple(moving.open_turn(job, block, turn) for turn in range(job.team.turns))
+    return tuple(moving.open_turn(job, turn) for turn in range(job.team.turns))
 
 
 # Steps of the held kernel
@@ -172,15 +160,6 @@ def work_on(job: CudaJob, rows: tuple[Values, ...], chunks: tuple[Chunk, ...]) -
             passes.store()
     if stretch:
         stretch.store()
-
-
-@step
-def next_block(job: CudaJob, block: Value) -> tuple[Value, Value]:
-    """A relay has only the blocks that can run at once, and each stands in for many."""
-    block = block + ptx.special("nctaid.x")
-    if job.team.relayed and job.team.prefetches:
-        moving.prefetch(job, job.open_turn(block, 0))
-    return block, block >= job.word("team.all_blocks") if job.team.relayed else constant(True, BOOL)
 
 
 # Steps of the streamed kernel

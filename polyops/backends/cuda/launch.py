@@ -9,9 +9,9 @@ from typing import Any
 from polyops.arrays.library import Library
 from polyops.backends import disk_cache
 from polyops.backends.cuda import driver
-from polyops.backends.cuda.geometry import CLUSTER, Chip
 from polyops.backends.cuda.schedules import Grid, Plan, plan_for
 from polyops.backends.cuda.spec import ACCESS_BYTES, CudaSpec
+from polyops.backends.cuda.teams import CLUSTER, Chip
 from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
 from polyops.dtypes import UINT8
@@ -31,19 +31,17 @@ def machine_code(spec: CudaSpec) -> bytes:
 @functools.cache
 def _function(spec: CudaSpec, ordinal: int) -> int:
     name, code = machine_code(spec).split(b"\n", 1)
-    return driver.load_kernel(ordinal, code, name, spec.team.clustered)
+    return driver.load_kernel(ordinal, code, name, spec.team.many_blocks)
 
 
 def chip_of(ordinal: int) -> Chip:
     capability = driver.capability(ordinal)
-    return Chip(capability, CLUSTER if capability >= (9, 0) else 1, driver.cooperating_multiprocessors(ordinal))
+    return Chip(capability, CLUSTER if capability >= (9, 0) else 1)
 
 
 def _kernel_launch(grid: Grid, ordinal: int) -> driver.KernelLaunch:
     function = _function(grid.spec, ordinal)
-    return driver.KernelLaunch(
-        ordinal, function, grid.blocks, grid.block, grid.cluster, grid.overlaps, grid.spec.team.relayed and bool(__import__("polyops.backends.cuda.schedules").backends.cuda.schedules._PERSIST)
-    )
+    return driver.KernelLaunch(ordinal, function, grid.blocks, grid.block, grid.cluster, grid.overlaps)
 
 
 def _plan_that_fits(work: Work, ordinal: int, misaligned: frozenset[str]) -> Plan:
@@ -61,12 +59,9 @@ def _runner(plan: Plan, library: Library, device: str, ordinal: int) -> Callable
     if not plan.workspace_bytes:
         return kernels[0]
     allocate = library.allocator((plan.workspace_bytes,), UINT8, device)
-    clear = driver.bit_setter(ordinal, plan.workspace_bytes) if plan.grids[0].spec.team.relayed else None
 
     def run(arguments: bytes, stream: int) -> None:
         workspace = allocate()  # its pool hands it out again only to later work on this stream
-        if clear:
-            clear(library.address(workspace), stream)
         arguments += struct.pack("q", library.address(workspace))
         for kernel in kernels:
             kernel(arguments, stream)

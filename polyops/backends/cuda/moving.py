@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from polyops.backends.cuda import crossing, drawing, pairs, ptx
+from polyops.backends.cuda import crossing, drawing, pairs
 from polyops.backends.cuda.job import CudaJob, Piece, both
 from polyops.backends.spec import Access, Step
-from polyops.lanes import Ramp, Value, Values, minimum, when
+from polyops.lanes import Value, Values
 
 Chunk = tuple[Values, ...]  # for each piece, its operands' bits
 
 
-def open_turn(job: CudaJob, block: Value, turn: int) -> Values:
-    row = job.open_turn(block, turn)
-    return Values(row, partner=crossing.Partner(job).open_turn(block, turn)) if job.spec.crossed else row
+def open_turn(job: CudaJob, turn: int) -> Values:
+    row = job.open_turn(turn)
+    return Values(row, partner=crossing.Partner(job).open_turn(turn)) if job.spec.crossed else row
 
 
 def _mover(job: CudaJob, operand: Access, row: Values, first: Value) -> tuple[CudaJob, Values, Value]:
@@ -64,16 +64,6 @@ def load(job: CudaJob, row: Values, first: Value, sure: int) -> Chunk:
     found = {"drawn": drawing.draw(job, row, first)} if drawing.is_shared(job) else {}
     found |= {one.operand.name: one.finish() for one in loads}
     return tuple(Values({name: values[number] for name, values in found.items()}) for number in numbers)
-
-
-def prefetch(job: CudaJob, row: Values) -> None:
-    """Has the second-level cache fetch a held chunk, so that memory is busy while a relay's blocks meet."""
-    first = row.first + job.level * (job.piece_columns - job.run)
-    with when(row.exists):
-        for number in range(job.team.pieces):
-            column = Ramp(minimum(first + number * job.piece_distance, row.stop - 1))
-            for operand in job.inputs:
-                ptx.prefetch(job.address(operand, row, column))
 
 
 def store(job: CudaJob, row: Values, first: Value, sure: int, outputs: Iterable[Value]) -> None:

@@ -144,10 +144,6 @@ def store(space: str, address: Value, bits: Value, live: Value | None = None) ->
         instruction(text, [], address + offset, *words, ordered=True)
 
 
-def prefetch(address: Value) -> None:
-    instruction("prefetch.global.L2 [$0];", [], address, ordered=True)
-
-
 def butterfly(value: Value, distance: int) -> Value:
     """The value of the thread in this warp whose number differs by the bit `distance`."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
@@ -199,15 +195,6 @@ def send(address: Value, value: Value, barrier: Value) -> None:
 def wait_for_bytes(barrier: Value) -> None:
     text = "{.reg .pred open; again: mbarrier.try_wait.parity.shared::cta.b64 open, [$0], 0; @!open bra again;}"
     instruction(text, [], barrier, ordered=True)
-
-
-def publish(address: Value, word: Value) -> None:
-    """Stores 32 or 64 bits whole, for threads of any block to `observe`."""
-    instruction(f"st.relaxed.gpu.global.b{8 * word.dtype.itemsize} [$0], $1;", [], address, word, ordered=True)
-
-
-def observe(bits: np.dtype, address: Value) -> Value:
-    return instruction(f"ld.relaxed.gpu.global.b{8 * bits.itemsize} $0, [$1];", [bits], address, ordered=True)[0]
 
 
 def block_vote(operation: str, condition: Value) -> Value:

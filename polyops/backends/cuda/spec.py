@@ -8,6 +8,7 @@ WARP = 32
 BLOCK_THREADS = 256
 MOST_THREADS = 1024  # in a block
 ACCESS_BYTES = 16
+HANDED_BYTES = 32  # that a thread hands to another at once
 DISGUISED_USES = ("keys", "terms", "output")  # see CudaJob.disguised
 
 
@@ -27,9 +28,7 @@ class Team:
     # If not 0, a vector is made of runs this long, each beside the next thread's, which suits any alignment.
     interleaved: int = 0
     most_warps: int = 1  # in a block
-    most_blocks: int = 1
-    relayed: bool = False  # its blocks meet in global memory, and not as a cluster
-    prefetches: bool = True
+    most_blocks: int = 1  # in a cluster
     unpacks: bool = False  # its registers hold the values decoded, and then their weights, between the passes
     resident_threads: int = 1024  # in a multiprocessor, which sets the registers that each may use
 
@@ -42,8 +41,9 @@ class Team:
         return self.most_blocks > 1
 
     @property
-    def clustered(self) -> bool:
-        return self.many_blocks and not self.relayed
+    def is_spread(self) -> bool:
+        """Whether it may have more than one warp."""
+        return self.many_warps or self.many_blocks
 
 
 @dataclass(frozen=True)
@@ -53,16 +53,16 @@ class CudaSpec:
     team: Team
     ragged: bool  # the row may end inside a vector
     capability: tuple[int, int]
-    crossed: tuple[str, ...] = ()  # the operands that lie side by side along the first row dimension
-    crossing_teams: int = 1  # how many of a block's teams move those together
+    block_teams: int = 1  # that share a block for each other's sake
+    crossed: tuple[str, ...] = ()  # the operands that they move together, along the first row dimension
     stretch_bytes: int = 0  # if not 0, a block's rows are one stretch of the output, and are stored as one
 
     @property
     def most_threads(self) -> int:
         """In a block."""
         team = self.team
-        return max(min(team.width * team.depth * team.most_warps * self.crossing_teams, MOST_THREADS), BLOCK_THREADS)
+        return max(min(team.width * team.depth * team.most_warps * self.block_teams, MOST_THREADS), BLOCK_THREADS)
 
     @property
     def overlaps_launch(self) -> bool:
-        return self.capability >= (9, 0) and not self.team.relayed
+        return self.capability >= (9, 0)

@@ -1,5 +1,6 @@
-"""How many CUDA threads share a row, and what each holds: the parts that both directions use."""
+"""The shapes of teams, as both directions build them: part of a warp, many warps that hold a row, or a stream."""
 
+import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,24 +9,21 @@ from polyops.backends.work import Work
 from polyops.shapes import ceil_div
 
 CLUSTER = 16  # the most blocks in one
-RELAY = 1 << 16  # as many blocks as can run at once
 BLOCK_WARPS = BLOCK_THREADS // WARP
 HELD_REGISTERS = 32  # of data in a thread; at 64 registers in all, a multiprocessor then holds 128 KB
-STREAMED_REGISTERS = 16
 _MOST_CHUNKS = 16  # for one thread, whose float32 sum would drift with more
-_TEAMS_WANTED = 2048  # several waves, so that the last one's idle share is small
-_PIECE_COUNTS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32)  # each is a kernel, so there are few
+_ENOUGH_WARPS = 1024  # that rows need not be cut
+_WARPS_WANTED = 16384  # once they are: several waves, so that the last one's idle share is small
+# Each is a kernel, so there are few. A closer fit pays only where the pieces past a row's end cost exponentials.
+_PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_CLOSE_PIECE_COUNTS = tuple(sorted((*_PIECE_COUNTS, 5, 10, 20)))
+_MOST_TURNS = 4
 _UNPACKED_VALUES = 16
-_TURN_REGISTERS = 16
-_PREFETCHES = True
-_FEWEST = 4
-_ENOUGH_TEAMS = 128
 
 
 class Chip(NamedTuple):
     capability: tuple[int, int]
     most_blocks: int  # in a cluster; 1 where there are none
-    multiprocessors: int  # that a relay may use
 
 
 class Geometry(NamedTuple):
@@ -35,6 +33,7 @@ class Geometry(NamedTuple):
     warps: int = 1
     blocks: int = 1
     part: int | None = None  # cut rows into parts of this many columns
+    neighbours: int = 1  # teams that should share a block
 
 
 class Spread(NamedTuple):
@@ -42,8 +41,8 @@ class Spread(NamedTuple):
 
     registers: int  # of data in a thread
     warps: int  # in a block, at most
-    blocks: int  # at most: 1, CLUSTER or RELAY
-    resident_threads: int = MOST_THREADS
+    blocks: int  # in a cluster, at most
+    resident_threads: int
 
 
 def power_of_two(at_least: int) -> int:
@@ -62,7 +61,7 @@ def fitting_pieces(work: Work, lanes: int, registers: int) -> int:
     """How many vectors of every input fit in a thread's registers."""
     each = sum(ceil_div(walk.itemsize * lanes, 4) for walk in work.elements if not walk.written)
     each = max(each, ceil_div(lanes, 2))  # however small the values, twice as many as registers is enough
-    return max(registers // power_of_two(each), 1)
+    return min(max(registers // power_of_two(each), 1), _PIECE_COUNTS[-1])
 
 
 def holds(work: Work) -> bool:
@@ -75,57 +74,55 @@ def is_heavy(work: Work) -> bool:
     return work.formula.wants_runs or (work.formula.weighs and work.formula.dtype.itemsize == 8)
 
 
-def unpacks(work: Work, values: int) -> bool:
-    """Whether a thread can keep that many values decoded."""
+def _unpacks(work: Work, values: int) -> bool:
     return values <= _UNPACKED_VALUES or work.elements[0].itemsize >= work.formula.dtype.itemsize
 
 
+def _warp_columns(work: Work, lanes: int, team: Team) -> int:
+    return team.depth * team.pieces * (1 if work.across else lanes)
+
+
 def in_one_warp(work: Work, lanes: int, vectors: int, depth: int, width: int = 1) -> Geometry:
-    pieces = next(count for count in _PIECE_COUNTS[1:] if count * depth >= vectors)
-    sure = _PIECE_COUNTS[_PIECE_COUNTS.index(pieces) - 1]
-    turns = min(max(fitting_pieces(work, lanes, _TURN_REGISTERS) // pieces, 1), 4)
-    team = Team(depth, pieces, sure, width, turns, unpacks=unpacks(work, lanes * pieces))
-    return Geometry("held", lanes, replace(team, resident_threads=768) if is_heavy(work) else team)
+    counts = _CLOSE_PIECE_COUNTS if work.formula.weighs else _PIECE_COUNTS
+    sure, pieces = next(pair for pair in itertools.pairwise(counts) if pair[1] * depth >= vectors)
+    # Enough loads under way to cover the latency of memory: stores help, and half-filled registers do not.
+    is_busy = work.emits and lanes * element_bytes(work) >= 4
+    turns = min(max(fitting_pieces(work, lanes, HELD_REGISTERS >> is_busy) // pieces, 1), _MOST_TURNS)
+    resident = 768 if is_heavy(work) else MOST_THREADS
+    team = Team(depth, pieces, sure, width, turns, unpacks=_unpacks(work, lanes * pieces), resident_threads=resident)
+    return Geometry("held", lanes, team)
 
 
 def spread_over(work: Work, chip: Chip, spread: Spread, lanes: int, team: Team) -> Geometry | None:
     """`team`, a warp's worth, in as many warps and blocks as hold the row; or None if the spread has too few."""
-    relayed, formula = spread.blocks == RELAY, work.formula
-    most_blocks = min(spread.blocks, chip.most_blocks)
-    if relayed:
-        if formula.dtype.kind != "f" or formula.sum_dtype != formula.dtype:  # it marks what is missing with a NaN
-            return None
-        # A thread fetches the statistics of one block.
-        at_once = chip.multiprocessors * (spread.resident_threads // (WARP * spread.warps))
-        most_blocks = min(at_once, team.depth * spread.warps)
-    needed = ceil_div(work.length, team.depth * team.pieces * (1 if work.across else lanes))
+    needed = ceil_div(work.length, _warp_columns(work, lanes, team))
     blocks = ceil_div(needed, spread.warps)
-    if blocks > most_blocks:
+    if blocks > min(spread.blocks, chip.most_blocks):
         return None
     team = replace(
         team,
-        most_warps=max(spread.warps, 2),
-        most_blocks=1 if blocks == 1 else team.depth * spread.warps if relayed else CLUSTER,
-        relayed=relayed and blocks > 1,
-        prefetches=_PREFETCHES or not relayed,
-        unpacks=unpacks(work, lanes * team.pieces),
+        most_warps=spread.warps,
+        most_blocks=1 if blocks == 1 else CLUSTER,
+        unpacks=_unpacks(work, lanes * team.pieces),
         resident_threads=spread.resident_threads,
     )
     return Geometry("held", lanes, team, ceil_div(needed, blocks), blocks)
 
 
-def streamed(work: Work, lanes: int, team: Team, teams: int, most_warps: int = BLOCK_WARPS) -> Geometry:
+def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> Geometry:
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
-    formula, warp_columns = work.formula, team.depth * team.pieces * (1 if work.across else lanes)
-    fewest = _FEWEST if formula.reduces and team.pieces <= 8 else 1  # chunks for a thread, to repay merging its state
-    warps = min(power_of_two(ceil_div(work.length, warp_columns * fewest * (1 + formula.weighs))), most_warps)
+    formula, warp_columns = work.formula, _warp_columns(work, lanes, team)
+    # Chunks for a thread, to repay merging its state: in a part, and in a whole row.
+    fewest = 1 if not formula.reduces else 4 if formula.weighs and not work.emits else 2
+    usual = 4 << formula.weighs if formula.reduces else 1
+    warps = 1 if is_small else min(power_of_two(ceil_div(work.length, warp_columns * usual)), BLOCK_WARPS)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not formula.reduces:
         each = _MOST_CHUNKS if formula.may_idle else 1  # even idle blocks take time to start
-    elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or teams >= _ENOUGH_TEAMS):
+    elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or teams * warps >= _ENOUGH_WARPS):
         each = chunks
     else:
-        each = min(max(chunks * (1 if work.batch_invariant else teams) // _TEAMS_WANTED, fewest), _MOST_CHUNKS)
+        each = min(max(chunks * (1 if work.batch_invariant else teams) * warps // _WARPS_WANTED, fewest), _MOST_CHUNKS)
     roomy = lanes * team.pieces > 16 or work.across or is_heavy(work)
     team = replace(team, most_warps=BLOCK_WARPS, resident_threads=768 if roomy else MOST_THREADS)
     return Geometry("streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None)

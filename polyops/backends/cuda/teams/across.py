@@ -1,0 +1,82 @@
+"""Chooses the team for rows that lie side by side in memory, so that a vector has a row in each lane.
+
+Where two blocks share a cache line each pays for all of it, so a block covers more of a column that may
+start anywhere.
+"""
+
+import math
+from dataclasses import replace
+
+from polyops.backends.cuda.spec import ACCESS_BYTES, WARP, Team
+from polyops.backends.cuda.teams import blocks, geometry
+from polyops.backends.cuda.teams.geometry import CLUSTER, HELD_REGISTERS, Chip, Geometry, Spread, power_of_two
+from polyops.backends.work import Work
+from polyops.shapes import ceil_div
+
+_LINE = 128
+_ROOMY, _ROOMIER = Spread(32, 8, CLUSTER, 768), Spread(64, 8, CLUSTER, 512)
+_LARGEST = Spread(64, 16, CLUSTER, 512)
+# Best first: the bytes of a column that a block covers, and its spread.
+_WIDE_CHOICES = ((2 * _LINE, _ROOMY), (2 * _LINE, _ROOMIER))
+_CHOICES = ((_LINE, _ROOMY), (_LINE, _ROOMIER), (_LINE // 2, _ROOMIER), (_LINE, _LARGEST), (_LINE // 2, _LARGEST))
+
+
+def _starts_on_lines(work: Work) -> bool:
+    return not any(step % _LINE for walk in work.elements for step in (*walk.columns, *walk.rows[:-1]))
+
+
+def _one_warp(work: Work, vector_bytes: int, team_bytes: int, registers: int) -> tuple[int, Team]:
+    """The lanes in a vector, and a warp of such vectors. Each lane has a state to merge, so there are few."""
+    itemsize, abreast = geometry.element_bytes(work), work.rows[-1]
+    widest = min(max(vector_bytes // itemsize, 1), 4)
+    # Reading a few rows twice, where the last vector overlaps, costs less than narrow vectors do.
+    lanes = widest if not work.emits and abreast >= 8 * widest else math.gcd(abreast, widest)
+    width = min(power_of_two(abreast // lanes), team_bytes // (lanes * itemsize), WARP)
+    return lanes, Team(WARP // width, geometry.fitting_pieces(work, lanes, registers), width=width)
+
+
+def _short(work: Work) -> Geometry | None:
+    """Rows that one warp can hold."""
+    lanes, team = _one_warp(work, ACCESS_BYTES >> geometry.holds(work), _LINE, HELD_REGISTERS)
+    if work.length > team.pieces * team.depth:
+        return None
+    depth = power_of_two(ceil_div(work.length, team.pieces))
+    width = min(power_of_two(work.rows[-1] // lanes), WARP // depth)
+    return geometry.in_one_warp(work, lanes, work.length, depth, width)
+
+
+def _held(work: Work, chip: Chip, block_bytes: int, spread: Spread) -> Geometry | None:
+    lanes, team = _one_warp(work, ACCESS_BYTES, block_bytes, spread.registers)
+    itemsize = geometry.element_bytes(work)
+    covered = min(block_bytes, power_of_two(work.rows[-1] * itemsize))
+    neighbours = min(max(covered // (team.width * lanes * itemsize), 1), spread.warps)
+    found = geometry.spread_over(work, chip, spread._replace(warps=spread.warps // neighbours), lanes, team)
+    if found is None:
+        return None
+    full = work.length // (team.depth * found.warps * found.blocks)
+    team = replace(
+        found.team,
+        sure_pieces=next(sure for sure in (team.pieces * 3 // 4, team.pieces // 2, 0) if sure <= full),
+        most_warps=power_of_two(found.warps),
+        most_blocks=power_of_two(found.blocks),
+    )
+    found = found._replace(team=team, neighbours=neighbours)
+    return found if neighbours <= blocks.most_teams(work, found) else None
+
+
+def _choices(work: Work) -> list[tuple[int, Spread]]:
+    choices = _CHOICES if _starts_on_lines(work) else _WIDE_CHOICES + _CHOICES
+    return [choice for choice in choices if choice[1] is not _ROOMY or not geometry.is_heavy(work)]
+
+
+def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
+    """`is_small` asks for at most one warp of a block."""
+    if short := _short(work):
+        return short
+    for block_bytes, spread in _choices(work) if geometry.holds(work) and not is_small else ():
+        if held := _held(work, chip, block_bytes, spread):
+            return held
+    lanes, team = _one_warp(work, ACCESS_BYTES, _LINE if _starts_on_lines(work) else 2 * _LINE, HELD_REGISTERS)
+    team = replace(team, pieces=min(team.pieces, 8 if work.formula.weighs else 16, 32 // lanes))
+    teams = work.row_count // work.rows[-1] * ceil_div(work.rows[-1], lanes * team.width)
+    return geometry.streamed(work, lanes, team, teams, is_small)

@@ -1,0 +1,105 @@
+"""Chooses the team for rows that run along memory.
+
+Along the last axis, whatever decides the order of a sum depends on the row's length and the dtypes alone.
+"""
+
+import math
+from dataclasses import replace
+
+from polyops.backends.cuda.spec import WARP, Team
+from polyops.backends.cuda.teams import geometry
+from polyops.backends.cuda.teams.geometry import CLUSTER, Chip, Geometry, Spread, fitting_pieces, power_of_two
+from polyops.backends.work import Work
+from polyops.shapes import ceil_div
+
+# Best first: small blocks overlap each other's loads and stores. Large ones serve where there are no clusters.
+_LARGEST = (Spread(96, 8, CLUSTER, 512), Spread(64, 16, CLUSTER, 512))
+_HOLDING = (Spread(32, 4, 1, 1024), Spread(40, 4, CLUSTER, 768), Spread(48, 8, CLUSTER, 768), *_LARGEST)
+_HOLDING_HEAVY = (Spread(16, 4, 1, 768), Spread(48, 4, CLUSTER, 512), Spread(48, 8, CLUSTER, 512), *_LARGEST)
+# A row that is needed once is held only for the sake of a close fit.
+_WEIGHING = (Spread(32, 4, 1, 768),)
+_READING = (Spread(32, 8, CLUSTER, 1024),)
+_MAPPING = (Spread(16, 8, 1, 768),)
+_SMALL = (Spread(32, 1, CLUSTER, 1024),)
+_STREAMED_REGISTERS = 16
+_MANY_PIECES = 12
+
+
+def _loads_vectors(work: Work) -> bool:
+    """Other rows start at any alignment, on which a thread's columns must not depend."""
+    widest, run, source = geometry.widest_lanes(work), work.columns[-1], work.elements[0]
+    if len(work.columns) == 1 and run >= 4 * widest and not (work.batch_invariant and work.formula.reduces):
+        return not any(step % (widest * source.itemsize) for step in source.rows)
+    return run % widest == 0
+
+
+def _pieces_wanted(work: Work, loads_vectors: bool, is_small: bool) -> int:
+    """Enough work for a thread to repay its shuffles and its row's results."""
+    if loads_vectors:
+        return 2 if work.emits else 8 if work.formula.weighs else 4
+    itemsize = geometry.element_bytes(work)
+    if is_small or itemsize == 8:
+        return 8
+    return 12 if not work.formula.weighs else 16 if itemsize == 4 else 24
+
+
+def _short(work: Work, is_small: bool) -> Geometry | None:
+    """A row that part of a warp can hold."""
+    widest, whole = geometry.widest_lanes(work), _loads_vectors(work)
+    lanes = widest if whole else math.gcd(work.columns[-1], widest) if work.length <= 4 or work.columns[1:] else 1
+    vectors, fitting = ceil_div(work.length, lanes), fitting_pieces(work, lanes, geometry.HELD_REGISTERS)
+    if whole and (geometry.is_heavy(work) or not work.formula.reduces):
+        fitting = min(fitting, 4)
+    if vectors > WARP * fitting:
+        return None
+    depth = power_of_two(ceil_div(vectors, min(_pieces_wanted(work, whole, is_small), fitting)))
+    # Two vectors abreast, as memory moves 32 bytes at once.
+    return geometry.in_one_warp(work, lanes, vectors, min(max(depth, min(vectors, 1 + whole)), WARP))
+
+
+def _spreads(work: Work, is_small: bool) -> tuple[Spread, ...]:
+    if is_small or work.formula.may_idle:
+        return _SMALL if geometry.holds(work) else ()
+    if geometry.holds(work):
+        return _HOLDING_HEAVY if geometry.is_heavy(work) else _HOLDING
+    return _WEIGHING if work.formula.weighs else _READING if work.formula.reduces else _MAPPING
+
+
+def _held(work: Work, chip: Chip, spread: Spread, lanes: int, interleaved: int) -> Geometry | None:
+    pieces = fitting_pieces(work, lanes, spread.registers)
+    if interleaved == 2:  # loads of pairs need registers to spare
+        pieces -= pieces // 8
+    found = geometry.spread_over(work, chip, spread, lanes, Team(WARP, pieces, interleaved=interleaved))
+    if found is None:
+        return None
+    # Large blocks in a cluster of middling size would leave multiprocessors idle.
+    blocks = chip.most_blocks if spread in _LARGEST and found.blocks > 1 else found.blocks
+    # Checking is costly, so it is left to the last piece; or, to make do with fewer kernels, the last two of many.
+    full = (work.length - 1) // (WARP * lanes * found.warps * blocks)
+    sure, pieces = (full, full + 1) if full < _MANY_PIECES else (full & -2, (full & -2) + 2)
+    return found._replace(team=replace(found.team, pieces=pieces, sure_pieces=sure), blocks=blocks)
+
+
+def _streamed(work: Work, lanes: int, interleaved: int, is_small: bool) -> Geometry:
+    formula, registers = work.formula, _STREAMED_REGISTERS
+    if not formula.weighs and not work.emits:
+        registers *= 2
+    elif (formula.weighs and interleaved == 2) or work.elements[0].written:
+        registers //= 2
+    team = Team(WARP, fitting_pieces(work, lanes, registers), interleaved=interleaved)
+    return geometry.streamed(work, lanes, team, work.row_count, is_small)
+
+
+def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
+    """`is_small` asks for at most one warp of a block."""
+    if short := _short(work, is_small):
+        return short
+    lanes, interleaved = geometry.widest_lanes(work), 0
+    if work.columns[1:]:
+        lanes = math.gcd(work.columns[-1], lanes)
+    elif not _loads_vectors(work):
+        interleaved = 2 if lanes == 8 else 1
+    for spread in _spreads(work, is_small):
+        if held := _held(work, chip, spread, lanes, interleaved):
+            return held
+    return _streamed(work, lanes, interleaved, is_small)

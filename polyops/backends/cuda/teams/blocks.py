@@ -1,0 +1,75 @@
+"""Chooses how many teams share a block, and what they move together."""
+
+from typing import NamedTuple
+
+from polyops.backends.cuda.spec import ACCESS_BYTES, BLOCK_THREADS, HANDED_BYTES, MOST_THREADS, WARP
+from polyops.backends.cuda.teams.geometry import Geometry, power_of_two
+from polyops.backends.work import Walk, Work
+
+FEWEST_THREADS = 128  # in a block: the GPU starts smaller ones too slowly
+_SECTOR_BYTES = 32  # the least that memory moves
+_CROSSING_THREADS = 512  # more in a block would leave a multiprocessor no other to work on while they wait
+_SHARED_BYTES = 47 << 10  # in a block, less some for barriers and padding
+_MOST_STRETCH_BYTES = 16 << 10
+
+
+class Crosswise(NamedTuple):
+    """Operands whose neighbours in memory lie along a row dimension that vectors do not follow."""
+
+    dimension: int
+    walks: list[Walk]
+
+
+def crosswise(work: Work) -> Crosswise | None:
+    found: dict[int, list[Walk]] = {}
+    for walk in work.elements:
+        in_vector, others = (walk.rows[-1], walk.rows[:-1]) if work.across else (walk.columns[-1], walk.rows)
+        steps = [(abs(step), dimension) for dimension, step in enumerate(others) if step]
+        if steps and min(steps)[0] < min(abs(in_vector), _SECTOR_BYTES):
+            found.setdefault(min(steps)[1], []).append(walk)
+    return next((Crosswise(*item) for item in found.items()), None)
+
+
+def compiled_warps(geometry: Geometry) -> int:
+    """The `most_warps` of a team that must leave room in its block."""
+    return min(geometry.team.most_warps, power_of_two(geometry.warps))
+
+
+def most_teams(work: Work, geometry: Geometry, thread_bytes: int = 0) -> int:
+    """How many teams' statistics fit in a block's shared memory, beside `thread_bytes` for each thread."""
+    formula, team = work.formula, geometry.team
+    row_bytes = formula.peaked * formula.dtype.itemsize + formula.sum_count * formula.sum_dtype.itemsize
+    slot_bytes = row_bytes * team.width * (geometry.lanes if work.across else 1) * team.is_spread
+
+    def fits(teams: int) -> bool:
+        threads = max(teams * team.width * team.depth * compiled_warps(geometry), BLOCK_THREADS)
+        slots = threads // WARP * (2 - formula.peaked) + teams * team.most_blocks * team.many_blocks
+        return slots * slot_bytes + (threads + teams) * thread_bytes <= _SHARED_BYTES
+
+    most = MOST_THREADS // (team.width * team.depth * power_of_two(geometry.warps))
+    return next((most >> halvings for halvings in range(most.bit_length()) if fits(most >> halvings)), 0)
+
+
+def crossing_teams(work: Work, geometry: Geometry, crossed: Crosswise) -> int:
+    """How many teams should share a block to move the crosswise operands; 1 if they cannot, or need not."""
+    team, itemsize = geometry.team, crossed.walks[0].itemsize
+    threads = team.width * team.depth * power_of_two(geometry.warps)
+    if crossed.dimension == len(work.rows) - 1 and WARP // threads * itemsize >= _SECTOR_BYTES:
+        return 1  # the teams of one warp cover a sector as they are
+    wanted = max(_SECTOR_BYTES // itemsize, _CROSSING_THREADS // threads)
+    wanted = min(wanted, power_of_two(work.rows[crossed.dimension]))
+    return max(min(max(wanted, FEWEST_THREADS // threads), most_teams(work, geometry, HANDED_BYTES)), 1)
+
+
+def stretch_bytes(work: Work, geometry: Geometry, teams: int, misaligned: frozenset[str]) -> int:
+    """Room for a block's output, if its rows follow one another and would be stored a few bytes at a time."""
+    team, lanes = geometry.team, geometry.lanes
+    is_short = not (work.across or team.is_spread or team.interleaved) and teams * team.depth <= _CROSSING_THREADS
+    if not is_short or not work.emits or work.formula.may_idle:
+        return 0
+    out, rows = next(walk for walk in work.elements if walk.written), teams * team.turns
+    is_dense = (out.rows, out.columns) == ((work.length * out.itemsize,), (out.itemsize,))
+    is_aligned = out.base not in misaligned and rows * out.itemsize % ACCESS_BYTES == 0
+    is_piecemeal = lanes * out.itemsize < ACCESS_BYTES and work.length % lanes == 0 and work.length > lanes
+    size = rows * team.depth * team.pieces * lanes * out.itemsize
+    return size if is_dense and is_aligned and is_piecemeal and size <= _MOST_STRETCH_BYTES else 0
