@@ -21,14 +21,33 @@ from polyops.lanes.bridge import JobType, step_decorator
 
 step = step_decorator(extending, models)
 
+_MOST_SPILLED_BYTES = 56  # by a thread: more cost more than a block fewer in each multiprocessor does
+
+
+def _assembled(code: str, spec: CudaSpec, resident_blocks: int) -> tuple[bytes, int]:
+    """Machine code whose registers leave room for that many blocks, and the bytes that each thread spills."""
+    code = re.sub(r"\.minnctapersm \d+", f".minnctapersm {resident_blocks}", code)
+    options = LinkerOptions(arch="sm_{}{}".format(*spec.capability), verbose=True)
+    linker = Linker(ObjectCode.from_ptx(code.encode()), options=options)
+    machine_code = bytes(linker.link("cubin").code)
+    return machine_code, max(map(int, re.findall(r"(\d+) stack", linker.get_info_log())), default=0)
+
 
 def cubin(kernel: Callable[..., Any], spec: CudaSpec) -> bytes:
     """The entry point's name, a newline, and machine code. PTX from a new compiler fails on an old driver."""
     job = JobType((CudaJob, spec), ir.LiteralStructType([ir.IntType(64)] * len(spec.layout.words)))
-    bounds = (spec.most_threads, max(spec.team.resident_threads // spec.most_threads, 1))
+    blocks = max(spec.team.resident_threads // spec.most_threads, 1)
     code, _ = numba.cuda.compile(
-        kernel, numba.void(job), device=False, abi="numba", cc=spec.capability, launch_bounds=bounds
+        kernel,
+        numba.void(job),
+        device=False,
+        abi="numba",
+        cc=spec.capability,
+        launch_bounds=(spec.most_threads, blocks),
     )
     (name,) = re.findall(r"\.entry (\w+)", code)
-    options = LinkerOptions(arch="sm_{}{}".format(*spec.capability))
-    return name.encode() + b"\n" + bytes(Linker(ObjectCode.from_ptx(code.encode()), options=options).link("cubin").code)
+    machine_code, spilled = _assembled(code, spec, blocks)
+    while spilled > _MOST_SPILLED_BYTES and blocks > 2:
+        blocks -= 1
+        machine_code, spilled = _assembled(code, spec, blocks)
+    return name.encode() + b"\n" + machine_code

@@ -43,7 +43,10 @@ class CudaJob(Job):
         return Value(builder().extract_value(self.parameter, position), INT64)
 
     def fetch(self, bits: np.dtype, address: Value, lanes: int, live: Value | None) -> Value:
-        passes_by = self.out is None and bits.itemsize * lanes == ACCESS_BYTES
+        # What is read once, whole cache lines at a time, need not displace anything.
+        passes_by = (
+            self.out is None and bits.itemsize * lanes == ACCESS_BYTES and self.team.depth * self.team.width >= 8
+        )
         return ptx.load("global.L1::no_allocate" if passes_by else "global", bits, address, lanes, live)
 
     def put(self, address: Value, bits: Value, live: Value | None) -> None:

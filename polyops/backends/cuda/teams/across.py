@@ -14,10 +14,11 @@ from polyops.backends.work import Work
 from polyops.shapes import ceil_div
 
 _LINE = 128
+_SHORT_VALUES = 48
 _ROOMY, _ROOMIER = Spread(32, 8, CLUSTER, 768), Spread(64, 8, CLUSTER, 512)
 _LARGEST = Spread(64, 16, CLUSTER, 512)
 # Best first: the bytes of a column that a block covers, and its spread.
-_WIDE_CHOICES = ((2 * _LINE, _ROOMY), (2 * _LINE, _ROOMIER))
+_WIDE_CHOICES = ((4 * _LINE, _ROOMY), (2 * _LINE, _ROOMY), (2 * _LINE, _ROOMIER))
 _CHOICES = ((_LINE, _ROOMY), (_LINE, _ROOMIER), (_LINE // 2, _ROOMIER), (_LINE, _LARGEST), (_LINE // 2, _LARGEST))
 
 
@@ -38,9 +39,10 @@ def _one_warp(work: Work, vector_bytes: int, team_bytes: int, registers: int) ->
 def _short(work: Work) -> Geometry | None:
     """Rows that one warp can hold."""
     lanes, team = _one_warp(work, ACCESS_BYTES >> geometry.holds(work), _LINE, HELD_REGISTERS)
-    if work.length > team.pieces * team.depth:
+    pieces = min(team.pieces, _SHORT_VALUES // lanes)
+    if work.length > pieces * team.depth:
         return None
-    depth = power_of_two(ceil_div(work.length, team.pieces))
+    depth = power_of_two(ceil_div(work.length, pieces))
     width = min(power_of_two(work.rows[-1] // lanes), WARP // depth)
     return geometry.in_one_warp(work, lanes, work.length, depth, width)
 
@@ -65,7 +67,9 @@ def _held(work: Work, chip: Chip, block_bytes: int, spread: Spread) -> Geometry 
 
 
 def _choices(work: Work) -> list[tuple[int, Spread]]:
-    choices = _CHOICES if _starts_on_lines(work) else _WIDE_CHOICES + _CHOICES
+    # Exponentials of 16-bit values leave no time for the merging that a wide block's many warps need.
+    is_busy = work.formula.weighs and geometry.element_bytes(work) < 4
+    choices = _CHOICES if is_busy or _starts_on_lines(work) else _WIDE_CHOICES + _CHOICES
     return [choice for choice in choices if choice[1] is not _ROOMY or not geometry.is_heavy(work)]
 
 
@@ -79,4 +83,4 @@ def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
     lanes, team = _one_warp(work, ACCESS_BYTES, _LINE if _starts_on_lines(work) else 2 * _LINE, HELD_REGISTERS)
     team = replace(team, pieces=min(team.pieces, 8 if work.formula.weighs else 16, 32 // lanes))
     teams = work.row_count // work.rows[-1] * ceil_div(work.rows[-1], lanes * team.width)
-    return geometry.streamed(work, lanes, team, teams, is_small)
+    return geometry.streamed(work, lanes, team, teams, 1 if is_small else geometry.BLOCK_WARPS)

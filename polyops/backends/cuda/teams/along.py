@@ -15,10 +15,10 @@ from polyops.shapes import ceil_div
 # Best first: small blocks overlap each other's loads and stores. Large ones serve where there are no clusters.
 _LARGEST = (Spread(96, 8, CLUSTER, 512), Spread(64, 16, CLUSTER, 512))
 _HOLDING = (Spread(32, 4, 1, 1024), Spread(40, 4, CLUSTER, 768), Spread(48, 8, CLUSTER, 768), *_LARGEST)
-_HOLDING_HEAVY = (Spread(16, 4, 1, 768), Spread(48, 4, CLUSTER, 512), Spread(48, 8, CLUSTER, 512), *_LARGEST)
+_HOLDING_HEAVY = (Spread(32, 2, 1, 512), Spread(48, 4, CLUSTER, 512), Spread(48, 8, CLUSTER, 512), *_LARGEST)
 # A row that is needed once is held only for the sake of a close fit.
 _WEIGHING = (Spread(32, 4, 1, 768),)
-_READING = (Spread(32, 8, CLUSTER, 1024),)
+_READING = (Spread(32, 8, CLUSTER, 1024), Spread(64, 8, CLUSTER, 512))
 _MAPPING = (Spread(16, 8, 1, 768),)
 _SMALL = (Spread(32, 1, CLUSTER, 1024),)
 _STREAMED_REGISTERS = 16
@@ -27,20 +27,20 @@ _MANY_PIECES = 12
 
 def _loads_vectors(work: Work) -> bool:
     """Other rows start at any alignment, on which a thread's columns must not depend."""
-    widest, run, source = geometry.widest_lanes(work), work.columns[-1], work.elements[0]
+    widest, run = geometry.widest_lanes(work), work.columns[-1]
     if len(work.columns) == 1 and run >= 4 * widest and not (work.batch_invariant and work.formula.reduces):
-        return not any(step % (widest * source.itemsize) for step in source.rows)
+        return not any(step % (widest * walk.itemsize) for walk in work.elements for step in walk.rows)
     return run % widest == 0
 
 
 def _pieces_wanted(work: Work, loads_vectors: bool, is_small: bool) -> int:
     """Enough work for a thread to repay its shuffles and its row's results."""
-    if loads_vectors:
-        return 2 if work.emits else 8 if work.formula.weighs else 4
-    itemsize = geometry.element_bytes(work)
-    if is_small or itemsize == 8:
-        return 8
-    return 12 if not work.formula.weighs else 16 if itemsize == 4 else 24
+    itemsize, weighs = geometry.element_bytes(work), work.formula.weighs
+    if not loads_vectors:
+        return 8 if is_small else 12 if not weighs else 16 if work.emits and itemsize > 2 else 24
+    if not work.emits:
+        return 8 if weighs and itemsize == 2 else 4
+    return 4 if is_small or geometry.is_heavy(work) else 2
 
 
 def _short(work: Work, is_small: bool) -> Geometry | None:
@@ -82,12 +82,14 @@ def _held(work: Work, chip: Chip, spread: Spread, lanes: int, interleaved: int) 
 
 def _streamed(work: Work, lanes: int, interleaved: int, is_small: bool) -> Geometry:
     formula, registers = work.formula, _STREAMED_REGISTERS
-    if not formula.weighs and not work.emits:
+    if (formula.wants_runs and formula.reduces) or not (formula.weighs or work.emits):
         registers *= 2
     elif (formula.weighs and interleaved == 2) or work.elements[0].written:
         registers //= 2
     team = Team(WARP, fitting_pieces(work, lanes, registers), interleaved=interleaved)
-    return geometry.streamed(work, lanes, team, work.row_count, is_small)
+    return geometry.streamed(
+        work, lanes, team, work.row_count, 1 if is_small else 4 if formula.weighs else geometry.BLOCK_WARPS
+    )
 
 
 def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:

@@ -56,9 +56,11 @@ def crossing_teams(work: Work, geometry: Geometry, crossed: Crosswise) -> int:
     threads = team.width * team.depth * power_of_two(geometry.warps)
     if crossed.dimension == len(work.rows) - 1 and WARP // threads * itemsize >= _SECTOR_BYTES:
         return 1  # the teams of one warp cover a sector as they are
-    wanted = max(_SECTOR_BYTES // itemsize, _CROSSING_THREADS // threads)
-    wanted = min(wanted, power_of_two(work.rows[crossed.dimension]))
-    return max(min(max(wanted, FEWEST_THREADS // threads), most_teams(work, geometry, HANDED_BYTES)), 1)
+    wanted = max(_SECTOR_BYTES // itemsize, min(2 * _SECTOR_BYTES // itemsize, _CROSSING_THREADS // threads))
+    wanted = max(min(wanted, power_of_two(work.rows[crossed.dimension])), FEWEST_THREADS // threads)
+    if team.resident_threads <= _CROSSING_THREADS:  # its threads need more registers than a larger block has
+        wanted = min(wanted, _CROSSING_THREADS // threads)
+    return max(min(wanted, most_teams(work, geometry, HANDED_BYTES)), 1)
 
 
 def stretch_bytes(work: Work, geometry: Geometry, teams: int, misaligned: frozenset[str]) -> int:

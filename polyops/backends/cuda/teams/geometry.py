@@ -85,8 +85,8 @@ def _warp_columns(work: Work, lanes: int, team: Team) -> int:
 def in_one_warp(work: Work, lanes: int, vectors: int, depth: int, width: int = 1) -> Geometry:
     counts = _CLOSE_PIECE_COUNTS if work.formula.weighs else _PIECE_COUNTS
     sure, pieces = next(pair for pair in itertools.pairwise(counts) if pair[1] * depth >= vectors)
-    # Enough loads under way to cover the latency of memory: stores help, and half-filled registers do not.
-    is_busy = work.emits and lanes * element_bytes(work) >= 4
+    # Enough loads under way to cover the latency of memory. Stores help, and so does computing meanwhile.
+    is_busy = (work.emits and lanes * element_bytes(work) >= 4) or (work.formula.weighs and pieces > 2)
     turns = min(max(fitting_pieces(work, lanes, HELD_REGISTERS >> is_busy) // pieces, 1), _MOST_TURNS)
     resident = 768 if is_heavy(work) else MOST_THREADS
     team = Team(depth, pieces, sure, width, turns, unpacks=_unpacks(work, lanes * pieces), resident_threads=resident)
@@ -109,13 +109,13 @@ def spread_over(work: Work, chip: Chip, spread: Spread, lanes: int, team: Team) 
     return Geometry("held", lanes, team, ceil_div(needed, blocks), blocks)
 
 
-def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> Geometry:
+def streamed(work: Work, lanes: int, team: Team, teams: int, most_warps: int) -> Geometry:
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
     formula, warp_columns = work.formula, _warp_columns(work, lanes, team)
     # Chunks for a thread, to repay merging its state: in a part, and in a whole row.
     fewest = 1 if not formula.reduces else 4 if formula.weighs and not work.emits else 2
     usual = 4 << formula.weighs if formula.reduces else 1
-    warps = 1 if is_small else min(power_of_two(ceil_div(work.length, warp_columns * usual)), BLOCK_WARPS)
+    warps = min(power_of_two(ceil_div(work.length, warp_columns * usual)), most_warps)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not formula.reduces:
         each = _MOST_CHUNKS if formula.may_idle else 1  # even idle blocks take time to start
