@@ -149,17 +149,25 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
         early = used(20_000)
         print(*used(100_000) - early)
     """).split()
-    assert int(host) < 8 << 20, "the process grew"
-    assert int(device) < 2 << 20, "CuPy's pool grew"
+    assert int(host) < 8 << 20, f"the process grew by {host} bytes"
+    assert int(device) < 2 << 20, f"CuPy's pool grew by {device} bytes"
 
 
 EVERY_SCHEDULE = """
     import cupy
     from polyops.backends.cuda import launch
+    from polyops.dtypes import from_any, to_numpy
     from polyops.testing import check_op
+    from polyops.testing.cases import make_case, takes_axis
+    from polyops.testing.parity import check_case
     cupy.cuda.set_allocator(None)  # a pool would hide overruns
     rows = [((5, n), -1) for n in (3, 64, 197, 1025, 4096, 50257, 65536)] + [((2, 1_100_001), -1)]
     columns = [((2, n, inner), 1) for n, inner in ((5, 33), (150, 72), (3000, 36), (70_000, 12))]
+    columns += [((300, 515), 0)]
+    for shape, axis in [((77, 67), -1), ((19, 9001), -1), ((3, 700_001), -1), ((20_001, 19), 0), ((21, 50, 36), 1)]:
+        if takes_axis({0!r}, shape, axis):
+            case = make_case({0!r}, shape, axis, to_numpy(from_any({1!r})), np.random.default_rng(0), {2})
+            check_case(case, lambda array: cupy.asarray(np.asfortranarray(array)), device="cuda")
     checked, chip = check_op({0!r}, "cuda", "numba", {1!r}, rows + columns, options=[{2}]), launch.chip_of(0)
     launch.chip_of = lambda ordinal: chip._replace(most_blocks=1)
     print(checked + check_op({0!r}, "cuda", "numba", {1!r}, [((3, 140_001), -1), ((3001, 36), 0)], options=[{2}]))
@@ -178,10 +186,11 @@ EVERY_SCHEDULE = """
         ("cross_entropy_and_grad", "bfloat16", True),
         ("max_grad", "float64", False),
         ("dropout", "float32", False),
+        ("softmax_dropout_grad", "float16", True),
     ],
     ids=lambda call: call[0],
 )
 def test_compute_sanitizer_finds_nothing(tool, call):
     prefix = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     output = child.finish(child.start(EVERY_SCHEDULE.format(*call), prefix))
-    assert "SUMMARY: 0 " in output and "\n14\n" in output
+    assert "SUMMARY: 0 " in output and f"\n{9 if call[0].startswith('softmax_dropout') else 15}\n" in output

@@ -54,6 +54,17 @@ def chip(request, monkeypatch):
     dispatch._plans.clear()
 
 
+def check_cuda_edges(op, dtype, chip, lengths, inner=1):
+    from polyops.backends.cuda import driver
+
+    shapes = edge_shapes(op, dtype, cuda_schedule(chip), lengths, inner, outer=2)
+    assert shapes
+    if chip.most_blocks == 1 and driver.capability(0) >= HOPPER.capability:  # its own schedules cover the rest
+        forced, own = cuda_schedule(chip), cuda_schedule(HOPPER)
+        shapes = [shape for shape in shapes if forced(work := work_of(op, *shape, dtype)) != own(work)]
+    assert check_op(op, "cuda", "numba", dtype, shapes, options=[False]) == len(shapes)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", KINDS)
 @pytest.mark.parametrize(
@@ -61,16 +72,14 @@ def chip(request, monkeypatch):
     [("bfloat16", kind) for kind in ALONG] + [("float32", "vectors"), ("float32", "odd"), ("float64", "vectors")],
 )
 def test_cuda_row_schedule_edges(op, dtype, lengths, chip):
-    shapes = edge_shapes(op, dtype, cuda_schedule(chip), ALONG[lengths])
-    assert check_op(op, "cuda", "numba", dtype, shapes, options=[False]) == len(shapes) > 0
+    check_cuda_edges(op, dtype, chip, ALONG[lengths])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", KINDS[:3])
 @pytest.mark.parametrize(("dtype", "inner"), [("float16", 72), ("float32", 3), ("float32", 36), ("float64", 33)])
 def test_cuda_column_schedule_edges(op, dtype, inner, chip):
-    shapes = edge_shapes(op, dtype, cuda_schedule(chip), range(2, LONGEST // inner), inner)
-    assert check_op(op, "cuda", "numba", dtype, shapes, options=[False]) == len(shapes) > 0
+    check_cuda_edges(op, dtype, chip, range(2, LONGEST // inner), inner)
 
 
 @pytest.mark.parametrize("op", registry.OPS)

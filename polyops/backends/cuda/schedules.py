@@ -40,6 +40,15 @@ def _loads_whole(work: Work, geometry: Geometry, misaligned: frozenset[str], wal
     return aligned and not overlaps and size <= ACCESS_BYTES and not geometry.team.interleaved
 
 
+def divisor_words(size: int) -> tuple[int, int]:
+    """The inverse, as the bits of an int64, and the shift with which `CudaJob.divide` multiplies.
+
+    A GPU has no instruction to divide.
+    """
+    shift = max(size - 1, 0).bit_length()
+    return ceil_div(1 << 63 + shift, max(size, 1)) - (1 << 64), shift
+
+
 def _words(work: Work, geometry: Geometry, crosses: bool, backwards: bool) -> dict[str, int]:
     """The schedule's own arguments."""
     width = geometry.team.width
@@ -58,13 +67,11 @@ def _words(work: Work, geometry: Geometry, crosses: bool, backwards: bool) -> di
     settings |= {f"zero_for_{use}": 0 for use in DISGUISED_USES}
     words = {f"team.{name}": value for name, value in settings.items()}
 
-    # A GPU has no instruction to divide, so `CudaJob.divide` multiplies.
     divisors = {"team.abreast": abreast}
     for kind, sizes in (("row", work.rows), ("column", work.columns)):
         divisors |= {f"work.{kind}{dimension}": size for dimension, size in enumerate(sizes)}
     for word, size in divisors.items():
-        shift = words[f"{word}.shift"] = max(size - 1, 0).bit_length()
-        words[f"{word}.inverse"] = ceil_div(1 << 63 + shift, max(size, 1)) - (1 << 64)  # its bits, as an int64
+        words[f"{word}.inverse"], words[f"{word}.shift"] = divisor_words(size)
     return words
 
 
