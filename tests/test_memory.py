@@ -134,7 +134,7 @@ def test_a_tensor_too_large_is_also_pytorchs_error():
 @pytest.mark.slow
 def test_no_growth_over_a_hundred_thousand_calls(any_backend):
     host, device = child.run(f"""
-        import gc, resource
+        import gc, mmap, pathlib
         from polyops.testing.parity import placer
         buffer, rng = placer({any_backend.device!r})(np.zeros(1 << 20, np.float32)), np.random.default_rng(0)
 
@@ -143,7 +143,8 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
                 ops.softmax(buffer[: rows * length].reshape(rows, length), **{any_backend.keywords})
             gc.collect()
             pool = None if isinstance(buffer, np.ndarray) else __import__("cupy").get_default_memory_pool()
-            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+            # Not the peak, which a new process inherits from its parent.
+            host = int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
             return np.array([host, pool.total_bytes() if pool else 0])
 
         early = used(20_000)

@@ -92,7 +92,7 @@ def test_a_child_forked_after_cuda_falls_back():
         import os, warnings
         {ON_THE_HOST}
         if not (process := os.fork()):
-            with warnings.catch_warnings(record=True) as caught:
+            with warnings.catch_warnings(record=True, action="always") as caught:
                 {ON_THE_HOST}
             print(caught[-1].message, flush=True)
             os._exit(0)
