@@ -69,6 +69,12 @@ def _gradients(shape, dtype):
     return [Case(f"{op}_grad", shape, dtype, axis) for op in ("sum", "sum_squares", "max") for axis in (-1, 0)]
 
 
+def _tenfold(rows, length):
+    """A shape, and then ten times its rows and ten times its length."""
+    shapes = ((rows, length), (10 * rows, length), (rows, 10 * length))
+    return [Case(op, shape) for op in ("softmax", "sum", "cross_entropy_and_grad", "dropout") for shape in shapes]
+
+
 def _losses(rows, dtype):
     ops = ("cross_entropy_and_grad", "token_logprobs")
     return [Case(op, (rows, classes), dtype) for op in ops for classes in VOCABULARIES]
@@ -86,6 +92,7 @@ def fixed(suite, device):
             "dropout": [Case("dropout", square)],
             "fused": [*_losses(128, F32), Case("causal_attention", (2, 8, 1024, 1024))],
             "lengths": [Case("softmax", ((1 << 24) // n, n)) for n in _lengths(20)],
+            "tenfold": _tenfold(2048, 4096),
         }[suite]
     wide = (16384, 8192)
     return {
@@ -100,10 +107,21 @@ def fixed(suite, device):
         "dropout": [Case("dropout", wide, BF16), Case("dropout_grad", wide, BF16), Case("dropout", wide, F32)],
         "fused": [*_losses(4096, BF16), Case("causal_attention", (8, 16, 2048, 2048), BF16)],
         "lengths": [Case("softmax", ((1 << 27) // n, n), BF16) for n in _lengths(22)],
+        "tenfold": _tenfold(8192, 4096),
     }[suite]
 
 
-FIXED = ("softmax", "softmax_grad", "logsumexp", "reductions", "reduction_grads", "dropout", "fused", "lengths")
+FIXED = (
+    "softmax",
+    "softmax_grad",
+    "logsumexp",
+    "reductions",
+    "reduction_grads",
+    "dropout",
+    "fused",
+    "lengths",
+    "tenfold",
+)
 
 
 def _lengths(top):

@@ -41,7 +41,7 @@ def in_warp(job: CudaJob, value: Value, combine: Combine, levels: int) -> Value:
 
 
 def _in_block(job: CudaJob, name: str, values: Sequence[Value], combine: Combine) -> tuple[Value, ...]:
-    """Two uses of a name need a barrier between them, as that of another name is."""
+    """A name's memory may be used again only after another barrier, such as that of another name."""
     team = job.team
     values = tuple(in_warp(job, value, combine, team.depth) for value in values)
     if not team.many_warps or not values:

@@ -27,12 +27,12 @@ def is_shared(job: CudaJob) -> bool:
 
 
 class _Chunk:
-    """A warp's share of a row, as stretches of consecutive columns."""
+    """A warp's share of a row, as spans of consecutive columns: its pieces, or else an octet for each thread."""
 
     def __init__(self, job: CudaJob, row: Values, first: Value) -> None:
         self.job, self.row, self.depth = job, row, job.team.depth
         self.distance = job.piece_distance if job.team.is_spread else self.depth * _OCTET
-        self.stretch_octets = self.depth * job.lanes // _OCTET if job.team.is_spread else self.depth
+        self.span_octets = self.depth * job.lanes // _OCTET if job.team.is_spread else self.depth
         start = first - job.level * job.run
         position = row["@position"] + start
         self.origin, self.shift = position & -_OCTET, position.astype(UINT32) & (_OCTET - 1)
@@ -42,9 +42,9 @@ class _Chunk:
     def _from(self, level: Value, word: Value) -> Value:
         return ptx.from_thread(word, ptx.special("laneid") - self.job.level + (level & (self.depth - 1)))
 
-    def _draw(self, stretch: Value, octet: Value | int, needed: Value | None = None) -> Value:
+    def _draw(self, span: Value, octet: Value | int, needed: Value | None = None) -> Value:
         """A bit for each position of an octet."""
-        offset = stretch * self.distance + octet * _OCTET
+        offset = span * self.distance + octet * _OCTET
 
         def drawn() -> Value:
             position = Ramp((self.origin + offset) & -_OCTET, 0, _OCTET)
@@ -57,29 +57,29 @@ class _Chunk:
         return branch(inside if needed is None else inside & needed, drawn, lambda: constant(0, UINT32))
 
     def octets(self) -> list[Value]:
-        """For each turn, the bits of the eight columns that are this thread's to draw."""
-        level, each = self.job.level, self.stretch_octets
-        turns = ceil_div(self.job.team.pieces * self.job.lanes, _OCTET)
-        in_turn = self.depth // each
-        stretches = turns * in_turn
-        # A shifted stretch ends in an octet of its own.
+        """For each round, the bits of the eight columns that are this thread's to draw."""
+        level, each = self.job.level, self.span_octets
+        rounds = ceil_div(self.job.team.pieces * self.job.lanes, _OCTET)
+        in_round = self.depth // each
+        spans = rounds * in_round
+        # A shifted span ends in an octet of its own.
         ends = [
-            self._draw(level + start, each, (self.shift != 0) & (level + start < stretches))
-            for start in range(0, stretches, self.depth)
+            self._draw(level + start, each, (self.shift != 0) & (level + start < spans))
+            for start in range(0, spans, self.depth)
         ]
         octets = []
-        for turn in range(turns):
-            stretch, place = level // each + turn * in_turn, level & (each - 1)
-            own = self._draw(stretch, place)
-            end = self._from(stretch, ends[turn * in_turn // self.depth])
+        for number in range(rounds):
+            span, place = level // each + number * in_round, level & (each - 1)
+            own = self._draw(span, place)
+            end = self._from(span, ends[number * in_round // self.depth])
             following = where(place == each - 1, end, self._from(level + 1, own))
             octets.append(((own | following << _OCTET) >> self.shift) & 0xFF)
         return octets
 
     def own_bits(self, octets: list[Value]) -> Value:
-        """From up to four turns' octets, a bit for each of this thread's columns, in order."""
+        """From up to four rounds' octets, a bit for each of this thread's columns, in order."""
         run = self.job.run
-        word = tree_reduce(operator.or_, [octet << _OCTET * turn for turn, octet in enumerate(octets)])
+        word = tree_reduce(operator.or_, [octet << _OCTET * number for number, octet in enumerate(octets)])
         if run == _OCTET:
             return word
         runs = []

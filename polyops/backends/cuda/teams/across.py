@@ -83,4 +83,4 @@ def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
     lanes, team = _one_warp(work, ACCESS_BYTES, _LINE if _starts_on_lines(work) else 2 * _LINE, HELD_REGISTERS)
     team = replace(team, pieces=min(team.pieces, 8 if work.formula.weighs else 16, 32 // lanes))
     teams = work.row_count // work.rows[-1] * ceil_div(work.rows[-1], lanes * team.width)
-    return geometry.streamed(work, lanes, team, teams, 1 if is_small else geometry.BLOCK_WARPS)
+    return geometry.streamed(work, lanes, team, teams, is_small)

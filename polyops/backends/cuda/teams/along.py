@@ -87,9 +87,7 @@ def _streamed(work: Work, lanes: int, interleaved: int, is_small: bool) -> Geome
     elif (formula.weighs and interleaved == 2) or work.elements[0].written:
         registers //= 2
     team = Team(WARP, fitting_pieces(work, lanes, registers), interleaved=interleaved)
-    return geometry.streamed(
-        work, lanes, team, work.row_count, 1 if is_small else 4 if formula.weighs else geometry.BLOCK_WARPS
-    )
+    return geometry.streamed(work, lanes, team, work.row_count, is_small)
 
 
 def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:

@@ -19,6 +19,7 @@ _PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _CLOSE_PIECE_COUNTS = tuple(sorted((*_PIECE_COUNTS, 5, 10, 20)))
 _MOST_TURNS = 4
 _UNPACKED_VALUES = 16
+_SHORTEST_PART = 256  # columns, which keeps the parts' statistics small beside the input
 
 
 class Chip(NamedTuple):
@@ -109,19 +110,18 @@ def spread_over(work: Work, chip: Chip, spread: Spread, lanes: int, team: Team) 
     return Geometry("held", lanes, team, ceil_div(needed, blocks), blocks)
 
 
-def streamed(work: Work, lanes: int, team: Team, teams: int, most_warps: int) -> Geometry:
+def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> Geometry:
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
     formula, warp_columns = work.formula, _warp_columns(work, lanes, team)
-    # Chunks for a thread, to repay merging its state: in a part, and in a whole row.
-    fewest = 1 if not formula.reduces else 4 if formula.weighs and not work.emits else 2
-    usual = 4 << formula.weighs if formula.reduces else 1
-    warps = min(power_of_two(ceil_div(work.length, warp_columns * usual)), most_warps)
+    usual = 4 << formula.weighs if formula.reduces else 1  # chunks for a thread, to repay merging its state
+    warps = 1 if is_small else min(power_of_two(ceil_div(work.length, warp_columns * usual)), BLOCK_WARPS)
     chunks = ceil_div(work.length, warps * warp_columns)
     if not formula.reduces:
         each = _MOST_CHUNKS if formula.may_idle else 1  # even idle blocks take time to start
     elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or teams * warps >= _ENOUGH_WARPS):
         each = chunks
     else:
+        fewest = max(4 if formula.weighs and not work.emits else 2, _SHORTEST_PART // (warps * warp_columns))
         each = min(max(chunks * (1 if work.batch_invariant else teams) * warps // _WARPS_WANTED, fewest), _MOST_CHUNKS)
     roomy = lanes * team.pieces > 16 or work.across or is_heavy(work)
     team = replace(team, most_warps=BLOCK_WARPS, resident_threads=768 if roomy else MOST_THREADS)
