@@ -233,3 +233,19 @@ def test_the_smallest_scale_keeps_masked_elements_at_zero(numba_backend):
 def test_a_mean_over_labels_that_weigh_nothing_is_nan(numba_backend):
     loss, gradient = numba_backend(ops.cross_entropy_and_grad, f32([[0, 1]]), np.array([0]), weight=f32([0, 1]))
     assert np.isnan([loss, *gradient[0]]).all()
+
+
+@pytest.mark.parametrize("op", [ops.softmax, ops.log_softmax])
+def test_causal_rows_of_one_column(numba_backend, op):
+    # Such rows lie side by side, so that a vector has several limits. Only the last row sees its column.
+    kept, masked = (1, 0) if op is ops.softmax else (0, -np.inf)
+    assert_array_equal(numba_backend(op, np.ones((64, 1), f32), causal=True)[:, 0], [masked] * 63 + [kept])
+
+
+@pytest.mark.parametrize("length", [100_000, 250_001])
+def test_every_label_is_read_before_another_block_overwrites_it(numba_backend, length):
+    rng = np.random.default_rng(0)
+    x, ids = rng.standard_normal((40, length), f32), rng.integers(length, size=40)
+    expected = numba_backend(ops.cross_entropy_and_grad, x, ids, reduction="none")[0]
+    logits = numba_backend.place(x)
+    assert_array_equal(to_numpy(ops.cross_entropy_and_grad(logits, ids, reduction="none", out=logits)[0]), expected)

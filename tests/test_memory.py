@@ -134,7 +134,7 @@ def test_a_tensor_too_large_is_also_pytorchs_error():
 @pytest.mark.slow
 def test_no_growth_over_a_hundred_thousand_calls(any_backend):
     host, device = child.run(f"""
-        import gc, mmap, pathlib
+        import gc, pathlib, re
         from polyops.testing.parity import placer
         buffer, rng = placer({any_backend.device!r})(np.zeros(1 << 20, np.float32)), np.random.default_rng(0)
 
@@ -143,8 +143,8 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
                 ops.softmax(buffer[: rows * length].reshape(rows, length), **{any_backend.keywords})
             gc.collect()
             pool = None if isinstance(buffer, np.ndarray) else __import__("cupy").get_default_memory_pool()
-            # Not the peak, which a new process inherits from its parent.
-            host = int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+            # The peak, as the plan cache fills and empties. getrusage would give the parent's if that is higher.
+            host = int(re.search("VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
             return np.array([host, pool.total_bytes() if pool else 0])
 
         early = used(20_000)

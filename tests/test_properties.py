@@ -148,7 +148,7 @@ def check_random_call(op, backend, seed, draw, most):
     check_results(case, results)
 
     result = on_host(results)[int(op == "cross_entropy_and_grad")]
-    aliases = [a for a in arrays[:2] if (getattr(a, "dtype", None), a.shape) == (result.dtype, result.shape)]
+    aliases = [a for a in arrays[:2] if hasattr(a, "dtype") and (a.dtype, a.shape) == (result.dtype, result.shape)]
     in_place = bool(aliases) and rng.random() < 0.5
     out = aliases[rng.integers(len(aliases))] if in_place else views(np.zeros_like(result))
     again = getattr(ops, op)(*arrays, **keywords, out=out)

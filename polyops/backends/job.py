@@ -37,6 +37,7 @@ class Job:
         self.inputs = [operand for operand in elements if not operand.written and operand.dtype is not None]
         self.indices = [operand for operand in elements if operand.dtype is None]
         self.out = next((operand for operand in elements if operand.written), None)
+        self.results = [operand for operand in layout.operands if operand.role is Role.ROW and operand.written]
         self._words = {name: (position, dtype) for position, (name, dtype) in enumerate(layout.words)}
 
     # Each device supplies these three.
@@ -233,9 +234,8 @@ class Job:
         return Values(row, **{"peak": peak, **self.formula.finish(self.scope(row), peak, sums)})
 
     def write_results(self, summary: Values, live: Value | None = None) -> None:
-        results = [operand for operand in self.layout.operands if operand.role is Role.ROW and operand.written]
         with when(constant(True, BOOL) if live is None else live):
-            for operand in results:
+            for operand in self.results:
                 bits = self.encode(operand, summary[operand.name].spread(self.row_lanes))
                 self.write_bits(operand, summary, None, bits)
 

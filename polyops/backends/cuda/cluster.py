@@ -1,9 +1,12 @@
 """Merges the states of a cluster's blocks, which write them to each other's shared memory."""
 
+import operator
+
 from polyops.backends.cuda import combining, ptx
 from polyops.backends.cuda.combining import Slots
 from polyops.backends.cuda.job import CudaJob
 from polyops.backends.job import State
+from polyops.dtypes import UINT32
 from polyops.lanes import Value, Values, minimum, when
 from polyops.shapes import ceil_div
 
@@ -27,7 +30,14 @@ def prepare(job: CudaJob) -> None:
         ptx.order("barrier.cluster.arrive.relaxed;")
 
 
-def _exchanged(job: CudaJob, own: list[Value]) -> list[Slots]:
+def _after_picking(job: CudaJob, row: Values) -> Value | int:
+    """A zero that waits for the picked element, which another block may overwrite once it hears from this one."""
+    if not job.formula.picks or not job.results:
+        return 0
+    return row.picked.view(UINT32).reduce(operator.or_) & job.setting("zero_for_output")
+
+
+def _exchanged(job: CudaJob, row: Values, own: list[Value]) -> list[Slots]:
     """Each block sends to all, so that none needs another to be alive afterwards.
 
     A barrier across the cluster would do in place of the mailbox, but its memory fence costs a tenth of the speed.
@@ -36,7 +46,7 @@ def _exchanged(job: CudaJob, own: list[Value]) -> list[Slots]:
     stores = [Slots(job, f"blocks{i}", value, most * job.spec.block_teams, most) for i, value in enumerate(own)]
     ptx.order("barrier.cluster.wait;")
     for start in range(0, most, job.team.depth):
-        peer = job.level + start
+        peer = job.level + start + _after_picking(job, row)
         with when((job.warp == 0) & (peer < job.setting("blocks"))):
             for slots, value in zip(stores, own, strict=True):
                 ptx.send(ptx.in_block(slots.address(job.rank), peer), value, ptx.in_block(_mailbox(), peer))
@@ -49,7 +59,7 @@ def merged(job: CudaJob, row: Values, state: State) -> State:
     team, blocks = job.team, job.setting("blocks")
     if not team.many_blocks:
         return state
-    stores = _exchanged(job, _statistics(job, state))
+    stores = _exchanged(job, row, _statistics(job, state))
 
     def read(rank: Value) -> State:
         """In place of a block that is not there: another's peak, with nothing under it."""

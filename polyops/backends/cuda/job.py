@@ -154,7 +154,8 @@ class CudaJob(Job):
             inside = None if number < sure else checked.offsets() < remaining - number * slide
             # Threads that pass values to each other must skip a piece together.
             start = replace(column, base=first - self.level * self.run) if self.team.interleaved else column
-            yield Piece(column, inside, start.lane(0) < row.limit if "limit" in row else None)
+            has_one_limit = "limit" in row and row.limit.lanes == 1
+            yield Piece(column, inside, start.lane(0) < row.limit if has_one_limit else None)
 
     def seen(self, row: Values, piece: Piece, loaded: Values, use: str) -> Values:
         """What the formula sees of a piece: its operands' bits decoded, and what earlier passes left."""
