@@ -48,6 +48,7 @@ def test_transposed_inputs_and_out(op, shape, axis):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
 def test_short_rows_end_anywhere_in_a_block(op, dtype):
     shapes = [((rows, length), -1) for length in (3, 17, 131) for rows in (1, 2, 7, 127, 128, 129, 513, 1031)]
+    shapes += [((37, 29, 5), 1)]
     assert check_op(op, "cuda", "numba", dtype, shapes, options=[False]) == len(shapes)
 
 

@@ -88,7 +88,8 @@ def _grid(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str]
     words = _words(work, geometry, bool(crossed_names), backwards)
     binding = bind(work, geometry.lanes, words, functools.partial(_loads_whole, work, geometry, misaligned))
     ragged = team.interleaved > 0 or (not work.across and work.length % geometry.lanes != 0)
-    stretch = blocks.stretch_bytes(work, geometry, in_block, misaligned)
+    is_in_order = not crossed_names or len(work.rows) == 1  # crossing teams count along the first dimension
+    stretch = blocks.stretch_bytes(work, geometry, in_block, misaligned) if is_in_order else 0
     spec = CudaSpec(geometry.kernel, binding.layout, team, ragged, chip.capability, block_teams, crossed_names, stretch)
     count = ceil_div(words["team.count"], in_block * team.turns) * geometry.blocks
     is_small = work.row_count * work.span < _FEWEST_OVERLAPPED and "@workspace" not in work.arguments

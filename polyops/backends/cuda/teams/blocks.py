@@ -5,6 +5,7 @@ from typing import NamedTuple
 from polyops.backends.cuda.spec import ACCESS_BYTES, BLOCK_THREADS, HANDED_BYTES, MOST_THREADS, WARP
 from polyops.backends.cuda.teams.geometry import Geometry, power_of_two
 from polyops.backends.work import Walk, Work
+from polyops.shapes import contiguous_strides
 
 FEWEST_THREADS = 128  # in a block: the GPU starts smaller ones too slowly
 _SECTOR_BYTES = 32  # the least that memory moves
@@ -70,7 +71,7 @@ def stretch_bytes(work: Work, geometry: Geometry, teams: int, misaligned: frozen
     if not is_short or not work.emits or work.formula.may_idle:
         return 0
     out, rows = next(walk for walk in work.elements if walk.written), teams * team.turns
-    is_dense = (out.rows, out.columns) == ((work.length * out.itemsize,), (out.itemsize,))
+    is_dense = (*out.rows, *out.columns) == contiguous_strides((*work.rows, work.length), out.itemsize)
     is_aligned = out.base not in misaligned and rows * out.itemsize % ACCESS_BYTES == 0
     is_piecemeal = lanes * out.itemsize < ACCESS_BYTES and work.length % lanes == 0 and work.length > lanes
     size = rows * team.depth * team.pieces * lanes * out.itemsize
