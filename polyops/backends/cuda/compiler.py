@@ -21,7 +21,8 @@ from polyops.lanes.bridge import JobType, step_decorator
 
 step = step_decorator(extending, models)
 
-_MOST_SPILLED_BYTES = 56  # by a thread: more cost more than a block fewer in each multiprocessor does
+# For each count of blocks in a multiprocessor, the bytes that a thread may spill before one block fewer is quicker.
+_MOST_SPILLED_BYTES = {4: 24, 3: 56}
 
 
 def _assembled(code: str, spec: CudaSpec, resident_blocks: int) -> tuple[bytes, int]:
@@ -47,7 +48,7 @@ def cubin(kernel: Callable[..., Any], spec: CudaSpec) -> bytes:
     )
     (name,) = re.findall(r"\.entry (\w+)", code)
     machine_code, spilled = _assembled(code, spec, blocks)
-    while spilled > _MOST_SPILLED_BYTES and blocks > 2:
+    while spilled > _MOST_SPILLED_BYTES.get(blocks, spilled):
         blocks -= 1
         machine_code, spilled = _assembled(code, spec, blocks)
     return name.encode() + b"\n" + machine_code

@@ -19,7 +19,8 @@ _ROOMY, _ROOMIER = Spread(32, 8, CLUSTER, 768), Spread(64, 8, CLUSTER, 512)
 _LARGEST = Spread(64, 16, CLUSTER, 512)
 # Best first: the bytes of a column that a block covers, and its spread.
 _WIDE_CHOICES = ((4 * _LINE, _ROOMY), (2 * _LINE, _ROOMY), (2 * _LINE, _ROOMIER))
-_CHOICES = ((_LINE, _ROOMY), (_LINE, _ROOMIER), (_LINE // 2, _ROOMIER), (_LINE, _LARGEST), (_LINE // 2, _LARGEST))
+_CHOICES = ((_LINE, _ROOMY), (_LINE, _ROOMIER))
+_LAST_CHOICES = ((_LINE, _LARGEST), (_LINE // 2, _ROOMIER), (_LINE // 2, _LARGEST))
 
 
 def _starts_on_lines(work: Work) -> bool:
@@ -67,10 +68,12 @@ def _held(work: Work, chip: Chip, block_bytes: int, spread: Spread) -> Geometry 
 
 
 def _choices(work: Work) -> list[tuple[int, Spread]]:
+    on_lines, is_narrow = _starts_on_lines(work), geometry.element_bytes(work) < 4
     # Exponentials of 16-bit values leave no time for the merging that a wide block's many warps need.
-    is_busy = work.formula.weighs and geometry.element_bytes(work) < 4
-    choices = _CHOICES if is_busy or _starts_on_lines(work) else _WIDE_CHOICES + _CHOICES
-    return [choice for choice in choices if choice[1] is not _ROOMY or not geometry.is_heavy(work)]
+    wide = () if on_lines or (is_narrow and work.formula.weighs) else _WIDE_CHOICES
+    # The largest blocks repay their cost only with whole lines of wide values.
+    last = _LAST_CHOICES if on_lines and not is_narrow else _LAST_CHOICES[1:]
+    return [choice for choice in (*wide, *_CHOICES, *last) if choice[1] is not _ROOMY or not geometry.is_heavy(work)]
 
 
 def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
