@@ -6,7 +6,7 @@ from schedule_probe import AMPERE, HOPPER, TURING, cpu_schedule, cuda_schedule, 
 
 import polyops
 from polyops import dispatch, dtypes, registry
-from polyops.backends.cpu.schedules import SEGMENT
+from polyops.backends.cpu.sizes import SEGMENT
 from polyops.backends.cuda import schedules
 from polyops.backends.work import work_for
 from polyops.testing import check_op

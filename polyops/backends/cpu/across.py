@@ -8,7 +8,7 @@ from typing import Any
 
 from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
-from polyops.backends.cpu.schedules import SLOTS_BYTES, VECTOR_BYTES
+from polyops.backends.cpu.sizes import SLOTS_BYTES, VECTOR_BYTES
 from polyops.backends.cpu.steps import (
     add_terms,
     emit,

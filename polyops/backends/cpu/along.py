@@ -9,7 +9,8 @@ from typing import Any
 
 from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
-from polyops.backends.cpu.schedules import EMIT, FINISH, MEASURE, RECORD_BYTES
+from polyops.backends.cpu.schedules import EMIT, FINISH, MEASURE
+from polyops.backends.cpu.sizes import RECORD_BYTES
 from polyops.backends.cpu.steps import (
     finish,
     has_output,
@@ -99,6 +100,16 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                 while column < end:
                     fill(job, summary, min(column, end - width))
                     column += width
+
+
+class AlongJob(CpuJob):
+    def _picked(self, row: Values) -> Value:
+        """Only a row's results need it, and the other stages may have no more than a segment in reach."""
+        picked, finishes = super()._picked, (self.word("along.stages") & FINISH) != 0
+        return branch(finishes, lambda: picked(row), lambda: constant(0, self.inputs[0].read_as))
+
+
+JOB = AlongJob
 
 
 @step

@@ -8,8 +8,9 @@ from typing import Any
 from polyops import threads
 from polyops.arrays import host_memory
 from polyops.arrays.library import Library
-from polyops.backends.cpu import loader, pool
-from polyops.backends.cpu.schedules import SCRATCH_BYTES, Pass, Plan, plan_for
+from polyops.backends.cpu import loader, panels, pool
+from polyops.backends.cpu.schedules import Pass, Plan, plan_for
+from polyops.backends.cpu.sizes import SCRATCH_BYTES
 from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
 from polyops.dtypes import UINT8
@@ -28,7 +29,16 @@ def _cost(work: Work) -> int:
 
 
 def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], None]:
+    """A function of the kernel's words and its shared scratch address, or 0."""
     kernel = loader.load(one.spec.schedule, "kernel", one.spec)
+    if one.panels is None:
+        return _on_threads(kernel, one, cost, thread_limit)
+    run = _on_threads(loader.load("transposing", "kernel", one.panels.spec), one, cost + 1, thread_limit)
+    pack, inner, fixed = struct.Struct("2q").pack, loader.address_of(kernel), one.panels.fixed
+    return lambda words, shared: run(pack(inner, shared) + fixed + words, 0)
+
+
+def _on_threads(kernel: Callable[..., None], one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], None]:
     effort = one.elements * cost
     helpers = min(thread_limit, one.tasks, effort // _ELEMENTS_PER_THREAD)
     if helpers > 1:
@@ -47,7 +57,8 @@ def _small_launch(work: Work, one: Pass, address: Callable[[Any], int]) -> Launc
 
 
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
-    if thread_limit == 1 and not plan.workspace_bytes:
+    has_panels = any(one.panels for one in plan.passes)
+    if thread_limit == 1 and not plan.workspace_bytes and not has_panels:
         return _small_launch(work, plan.passes[0], address)
     pack = packer(work)
     runs = [(_runner(one, _cost(work), thread_limit), one.binding.fixed) for one in plan.passes]
@@ -55,9 +66,10 @@ def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], 
         ((run, fixed),) = runs
         return lambda arrays, scalars: run(pack(*map(address, arrays), *scalars) + fixed, 0)
     as_scratch = plan.passes[0].shares_scratch
+    in_scratch = as_scratch and plan.workspace_bytes <= (panels.WORDS_START if has_panels else SCRATCH_BYTES)
 
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        if as_scratch and plan.workspace_bytes <= SCRATCH_BYTES:
+        if in_scratch:
             workspace = pool.scratch.pointer.value or 0
         else:
             memory = host_memory.empty((plan.workspace_bytes,), UINT8)

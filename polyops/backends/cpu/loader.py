@@ -33,6 +33,10 @@ def _compile(module_name: str, function_name: str, spec: Any) -> bytes:
     return compiler.object_code(getattr(module, function_name), getattr(module, "JOB", job.CpuJob), spec)
 
 
+def address_of(kernel: Any) -> int:
+    return ctypes.cast(kernel, ctypes.c_void_p).value or 0
+
+
 def load(module_name: str, function_name: str, spec: Any = None) -> Callable[..., None]:
     """A C function that releases the GIL. Give it bytes and ctypes objects: it converts nothing."""
     key = (module_name, function_name, spec)

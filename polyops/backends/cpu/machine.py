@@ -36,6 +36,11 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     return builder().call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
 
 
+def call_kernel(address: Value, *arguments: Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * len(arguments))
+    builder().call(pointer(address, signature), [argument.llvm for argument in arguments])
+
+
 def pointer(address: Value, pointee: ir.Type) -> ir.Value:
     return builder().inttoptr(address.llvm, pointee.as_pointer())
 

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable
 
 from polyops.backends.cpu import board, loader
-from polyops.backends.cpu.schedules import SCRATCH_BYTES
+from polyops.backends.cpu.sizes import SCRATCH_BYTES
 from polyops.shapes import ceil_div
 
 _MOST_THREADS = 1024
@@ -89,7 +89,7 @@ def shared(
     A call wakes at most `most_woken` sleepers, so a run of small calls gathers its threads by degrees.
     """
     lead, threads = loader.load("sharing", "lead"), min(threads, _MOST_THREADS)
-    address = ctypes.cast(kernel, ctypes.c_void_p).value  # type: ignore[arg-type]
+    address = loader.address_of(kernel)
     posting = struct.Struct("7q").pack
 
     def run(words: bytes, shared_scratch: int) -> None:

@@ -7,21 +7,24 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from polyops.backends.cpu import panels
+from polyops.backends.cpu.panels import Cut, Panels
+from polyops.backends.cpu.sizes import (
+    KEPT_WEIGHTS_BYTES,
+    RECORD_BYTES,
+    SCRATCH_BYTES,
+    SEGMENT,
+    SHORT_ROW,
+    SLOTS_BYTES,
+    TILE_BYTES,
+    VECTOR_BYTES,
+)
 from polyops.backends.spec import Binding, Layout, Step, bind
 from polyops.backends.split import split
 from polyops.backends.work import Work
 from polyops.shapes import ceil_div
 
-# LLVM splits these vectors to fit AVX2 or NEON, so sums run in the same order on each.
-VECTOR_BYTES = 64
-SHORT_ROW = 64  # shorter rows get a lane each
-_NARROWEST_VECTOR = 4  # with fewer rows side by side, gathering along each is quicker
-SEGMENT = 4096  # columns that stay in the first-level cache
-KEPT_WEIGHTS_BYTES = 1 << 20  # the most weights kept for one task; beyond that they are computed twice
-SCRATCH_BYTES = 4 << 20  # each thread's
-RECORD_BYTES = 64  # the statistics of a segment
-SLOTS_BYTES = 1 << 19  # the state of a tile's rows
-TILE_BYTES = 256 << 10  # a tile of rows that stays in the second-level cache between passes
+_NARROWEST_VECTOR = 4  # with fewer rows side by side, transposing them is quicker
 WIDEST_TILE = 1024
 TASKS_WANTED = 32  # long rows are cut into parts until there are this many tasks
 
@@ -47,6 +50,7 @@ class Pass(NamedTuple):
     tasks: int
     elements: int
     shares_scratch: bool = False  # every thread gets the workspace in place of its own scratch memory
+    panels: Panels | None = None  # the kernel runs on these, transposed
 
 
 class Plan(NamedTuple):
@@ -79,9 +83,7 @@ def _longest_rows_last(work: Work) -> Work:
     """Lanes run along the last row dimension: if that cannot fill them, take the longest."""
     if work.rows[-1] >= _lanes(work):
         return work
-    order = sorted(range(len(work.rows)), key=work.rows.__getitem__)
-    walks = tuple(replace(walk, rows=tuple(walk.rows[d] for d in order)) for walk in work.walks)
-    return replace(work, rows=tuple(work.rows[d] for d in order), walks=walks)
+    return panels.reordered(work, sorted(range(len(work.rows)), key=work.rows.__getitem__))
 
 
 def _short(work: Work) -> Pass:
@@ -94,34 +96,97 @@ def _short(work: Work) -> Pass:
     return Pass(spec, binding, math.prod(work.rows[:-1]) * groups, _size(work) + work.row_count)
 
 
-def _along(work: Work, threads: int) -> Plan:
-    work, formula = replace(work, across=False), work.formula
-    segments = max(work.length // SEGMENT, 1)
-    record_bytes = (segments + 1) * RECORD_BYTES * formula.reduces
-    weight_bytes = ceil_div(work.length * formula.dtype.itemsize, VECTOR_BYTES) * VECTOR_BYTES
-    keeps = formula.reuses_weight and formula.reduces and work.emits and weight_bytes <= KEPT_WEIGHTS_BYTES
-    row_bytes = record_bytes + weight_bytes * keeps
+def _leaves_idle(tasks: int, threads: int) -> bool:
+    return tasks < 0.8 * ceil_div(tasks, threads) * threads
 
-    def one_pass(stages: int, tasks: int, elements: int, shared: bool) -> Pass:
+
+class _Segments(NamedTuple):
+    """Rows in segments, for the `along` kernel."""
+
+    work: Work
+    segment: int
+    may_keep: bool = True
+
+    @property
+    def count(self) -> int:
+        return max(self.work.length // self.segment, 1)
+
+    @property
+    def record_bytes(self) -> int:
+        return (self.count + 1) * RECORD_BYTES * self.work.formula.reduces
+
+    @property
+    def weight_bytes(self) -> int:
+        work, formula = self.work, self.work.formula
+        size = ceil_div(work.length * formula.dtype.itemsize, VECTOR_BYTES) * VECTOR_BYTES
+        keeps = self.may_keep and formula.reuses_weight and formula.reduces and work.emits
+        return size if keeps and size <= KEPT_WEIGHTS_BYTES else 0
+
+    @property
+    def row_bytes(self) -> int:
+        return self.record_bytes + self.weight_bytes
+
+    def one_pass(self, stages: int) -> Pass:
+        work, shared = self.work, stages != MEASURE | FINISH | EMIT
         settings = {
             "stages": stages,
-            "segment": SEGMENT,
-            "segments": segments,
-            "record_bytes": record_bytes,
-            "row_bytes": row_bytes * shared,
+            "segment": self.segment,
+            "segments": self.count,
+            "record_bytes": self.record_bytes,
+            "row_bytes": self.row_bytes * shared,
         }
         binding = bind(work, _along_lanes(work), {f"along.{name}": value for name, value in settings.items()})
-        return Pass(CpuSpec("along", binding.layout, keeps), binding, tasks, elements, shared)
+        tasks = work.row_count * (1 if stages & FINISH else self.count)
+        elements = work.row_count * self.count if stages == FINISH else _size(work)
+        return Pass(CpuSpec("along", binding.layout, self.weight_bytes > 0), binding, tasks, elements, shared)
 
-    rows = work.row_count
-    idle_share = 1 - rows / (ceil_div(rows, threads) * threads)
-    share_rows = segments > 1 and idle_share > 0.2 and (not keeps or rows * row_bytes <= 3 * SCRATCH_BYTES)
-    if not share_rows and row_bytes <= SCRATCH_BYTES:
-        return Plan([one_pass(MEASURE | FINISH | EMIT, rows, _size(work), False)])
-    passes = [one_pass(MEASURE, rows * segments, _size(work), True)] * formula.reduces
-    passes += [one_pass(FINISH, rows, rows * segments, True)] * formula.reduces
-    passes += [one_pass(EMIT, rows * segments, _size(work), True)] * work.emits
-    return Plan(passes, rows * row_bytes + RECORD_BYTES)
+    def stages(self) -> list[int]:
+        return [MEASURE, FINISH] * self.work.formula.reduces + [EMIT] * self.work.emits
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.work.row_count * self.row_bytes + RECORD_BYTES
+
+
+def _along(work: Work, threads: int) -> Plan:
+    rows = _Segments(replace(work, across=False), SEGMENT)
+    has_room = not rows.weight_bytes or work.row_count * rows.row_bytes <= 3 * SCRATCH_BYTES
+    share_rows = rows.count > 1 and _leaves_idle(work.row_count, threads) and has_room
+    if not share_rows and rows.row_bytes <= SCRATCH_BYTES:
+        return Plan([rows.one_pass(MEASURE | FINISH | EMIT)])
+    return Plan([rows.one_pass(stages) for stages in rows.stages()], rows.workspace_bytes)
+
+
+def _panel_segment(work: Work) -> int:
+    """Where the bits allow, short enough that a panel of many rows stays in the cache."""
+    if work.batch_invariant and work.formula.reduces:
+        return SEGMENT
+    # Each segment's record must stay small beside its elements.
+    shortest = 64 * RECORD_BYTES // work.elements[0].itemsize if work.formula.reduces else 256
+    rows = math.prod(work.rows[d] for d in set(panels.moved(work).values()))
+    return max(shortest, 2 * SEGMENT >> (rows - 1).bit_length())
+
+
+def _on_panels(rows: _Segments, stages: int, cut: Cut) -> Pass:
+    inner = rows._replace(work=cut.inner_work()).one_pass(stages)
+    if stages == FINISH:  # it reads no element but a picked one, which it finds by the strides in its words
+        return inner._replace(binding=rows.one_pass(stages).binding)
+    found = cut.panels(bool(stages & EMIT), inner.binding.fixed)
+    return inner._replace(tasks=found.count, panels=found) if found.spec.moves else inner
+
+
+def _transposed(work: Work, threads: int) -> Plan:
+    work = panels.with_own_dimensions_last(replace(work, across=False))
+    rows, cut = _Segments(work, _panel_segment(work)), panels.cut(work, work.length, threads)
+    # Whole rows are transposed once. In stages they are transposed twice, which costs nothing without an output.
+    repeats = work.formula.reduces and work.emits
+    suits = not cut.wastes_lines and not _leaves_idle(cut.count, threads) and (repeats or cut.size <= TILE_BYTES)
+    if cut.fits and rows.row_bytes <= panels.WORDS_START and (suits or rows.count == 1):
+        return Plan([_on_panels(rows, MEASURE | FINISH | EMIT, cut)])
+    rows, cut = rows._replace(may_keep=False), panels.cut(work, rows.segment, threads)
+    if not cut.fits:
+        return _along(work, threads)
+    return Plan([_on_panels(rows, stages, cut) for stages in rows.stages()], rows.workspace_bytes)
 
 
 def _tile(work: Work) -> int:
@@ -157,10 +222,17 @@ def _across(work: Work) -> Plan:
     return Plan([_across_pass(stage) for stage in stages.works], stages.workspace_bytes)
 
 
+def _lies_across(work: Work) -> bool:
+    """Whether no operand would rather have the lanes run another way. A mask is too small to have a say."""
+    others = (walk for walk in work.elements if walk.rows[-1] not in (0, walk.itemsize) and walk.itemsize > 1)
+    return work.across and not any(walk.itemsize in (*walk.rows, *walk.columns) for walk in others)
+
+
 def plan_for(work: Work, threads: int) -> Plan:
-    fewest_rows = _lanes(work) if work.length < SHORT_ROW else _NARROWEST_VECTOR
-    if work.across and work.rows[-1] >= fewest_rows and work.length > 0:
-        return _across(work)
     if work.length < SHORT_ROW:
-        return Plan([_short(work)])
-    return _along(work, threads)
+        fills_lanes = _lies_across(work) and work.rows[-1] >= _lanes(work) and work.length > 0
+        return _across(work) if fills_lanes else Plan([_short(work)])
+    transposable = any(panels.own_dimension(work, walk) for walk in work.elements)
+    if work.across and work.rows[-1] >= _NARROWEST_VECTOR and (_lies_across(work) or not transposable):
+        return _across(work)
+    return _transposed(work, threads) if transposable else _along(work, threads)

@@ -63,8 +63,7 @@ def word_at(board: Board, address: Value, position: Value) -> Value:
 
 @step
 def run(board: Board, kernel: Value, *arguments: Value) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [_I64] * 4)
-    builder().call(machine.pointer(kernel, signature), [argument.llvm for argument in arguments])
+    machine.call_kernel(kernel, *arguments)
 
 
 @step

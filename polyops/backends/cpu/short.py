@@ -8,9 +8,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from polyops.backends.cpu import machine
+from polyops.backends.cpu import blocks, machine
 from polyops.backends.cpu.job import CpuJob
-from polyops.backends.cpu.schedules import SHORT_ROW, VECTOR_BYTES, CpuSpec
+from polyops.backends.cpu.schedules import CpuSpec
+from polyops.backends.cpu.sizes import SHORT_ROW, VECTOR_BYTES
 from polyops.backends.cpu.steps import (
     add_terms,
     emit,
@@ -24,7 +25,7 @@ from polyops.backends.cpu.steps import (
     step,
 )
 from polyops.backends.spec import Access, Step
-from polyops.lanes import Ramp, Value, Values, branch, concatenate, constant, minimum
+from polyops.lanes import Ramp, Value, Values, branch, constant, minimum
 
 RUN = 8  # additions to one accumulator before it is emptied into the next
 _AHEAD_BYTES = 4096
@@ -103,18 +104,6 @@ class ShortJob(CpuJob):
 JOB = ShortJob
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    """Transposes each square block of lanes in the vectors. Blocks of four floats need only cheap shuffles."""
-    size, lanes = len(vectors), vectors[0].lanes
-    zips = [
-        [lane - lane % size + half + lane % size // 2 + lane % 2 * lanes for lane in range(lanes)]
-        for half in (0, size // 2)
-    ]
-    for _ in range(size.bit_length() - 1):
-        vectors = [a.take(order, b) for a, b in zip(vectors, vectors[size // 2 :], strict=False) for order in zips]
-    return vectors
-
-
 @step
 def sizes(job: ShortJob) -> tuple[Value, Value]:
     return job.word("work.length"), constant(job.spec.block)
@@ -144,8 +133,7 @@ def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
     block = job.spec.block
     for operand in (operand for operand in job.tiled if not operand.written):
         if job.moves_blocks(operand):
-            pieces = [machine.load(operand.bits, at, block) for at in job.lane_addresses(operand, rows, Ramp(first))]
-            columns = _transposed([concatenate(pieces[i::block]) for i in range(block)])
+            columns = blocks.load(operand.bits, job.lane_addresses(operand, rows, Ramp(first)), block)
         else:
             columns = [CpuJob.read_bits(job, operand, rows, Ramp(first, i)) for i in range(block)]
         for i, column in enumerate(columns):
@@ -158,11 +146,8 @@ def transpose_out(job: ShortJob, rows: Values, first: Value) -> None:
     if out is None or out not in job.tiled:
         return
     columns = [job.read_bits(out, rows, Ramp(first, i)) for i in range(block)]
-    if not job.moves_blocks(out):
+    if job.moves_blocks(out):
+        blocks.store(job.lane_addresses(out, rows, Ramp(first)), columns)
+    else:
         for i, column in enumerate(columns):
             CpuJob.write_bits(job, out, rows, Ramp(first, i), column)
-        return
-    vectors = _transposed(columns)
-    pieces = (vector.take(range(i, i + block)) for i in range(0, job.lanes, block) for vector in vectors)
-    for address, piece in zip(job.lane_addresses(out, rows, Ramp(first)), pieces, strict=True):
-        machine.store(address, piece)

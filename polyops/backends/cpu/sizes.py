@@ -1,0 +1,14 @@
+"""The sizes that the CPU schedules and their kernels agree on."""
+
+# LLVM splits these vectors to fit AVX2 or NEON, so sums run in the same order on each.
+VECTOR_BYTES = 64
+LINE_BYTES = 64
+SHORT_ROW = 64  # shorter rows get a lane each
+SEGMENT = 4096  # columns that stay in the first-level cache
+TILE_BYTES = 256 << 10  # a tile of rows that stays in the second-level cache between passes
+
+SCRATCH_BYTES = 4 << 20  # each thread's
+KEPT_WEIGHTS_BYTES = 1 << 20  # the most weights kept for one task; beyond that they are computed twice
+RECORD_BYTES = 64  # the statistics of a segment
+SLOTS_BYTES = 1 << 19  # the state of a tile's rows
+PANEL_BYTES = 5 << 19  # the end of the scratch memory, where a pass has panels
