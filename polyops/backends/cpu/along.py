@@ -7,69 +7,34 @@ through all three stages, or the threads share a row's segments one stage at a t
 
 from typing import Any
 
-from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.schedules import EMIT, FINISH, MEASURE
 from polyops.backends.cpu.sizes import RECORD_BYTES
-from polyops.backends.cpu.steps import (
-    finish,
-    has_output,
-    has_sums,
-    identity,
-    is_peaked,
-    keep,
-    lanes,
-    plus,
-    raise_peak,
-    recall,
-    step,
-    widen,
-)
+from polyops.backends.cpu.steps import finish, has_output, has_sums, is_peaked, keep, recall, step, widen
+from polyops.backends.cpu.sweeps import add_up, blank, bounds, find_peak, write_out
 from polyops.backends.job import State, add
-from polyops.dtypes import BOOL
 from polyops.formulas.base import Sums
-from polyops.lanes import Value, Values, branch, constant, maximum, minimum, where
-
-# Additions to one accumulator before it is emptied into the next: longer runs drift.
-RUN = 16
-_FEWEST_AHEAD = 1024  # elements by which a prefetch must lead, to cover the latency of memory
+from polyops.lanes import Value, Values, branch, constant, where
 
 
 def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
-    width = lanes(job)
     stages, segments = settings(job)
+    nothing, zeros = blank(job)
     for task in range(first_task, last_task):
         row, first_segment, last_segment, records, weights = open_task(job, task, scratch)
-        nothing, zeros = identity(job)
-        peak, sums = fold_peak(job, nothing), fold_sums(job, zeros)
+        peak, sums = nothing, zeros
 
-        if stages & MEASURE and reduces(job):
+        if stages & MEASURE:
             for segment in range(first_segment, last_segment):
                 start, stop, _ = bounds(job, row, segment)
-                tail = stop - width  # the last vector ends with the segment, and may overlap the one before
                 if is_peaked(job):
-                    # Two chains, as one would wait for each comparison in turn.
-                    even = odd = raise_peak(job, row, tail, nothing)
-                    column = start
-                    while column < tail:
-                        even = raise_peak(job, row, column, even)
-                        odd = raise_peak(job, row, min(column + width, tail), odd)
-                        column += 2 * width
-                    peak = fold_peak(job, even, odd)
+                    peak = find_peak(job, row, start, stop)
                 if has_sums(job):
-                    total = tail_terms(job, row, start, tail, peak, weights)
-                    column = start
-                    while column < tail:
-                        partial, run_end = zeros, min(column + RUN * width, tail)
-                        while column < run_end:
-                            partial = plus(job, partial, terms(job, row, column, peak, weights))
-                            column += width
-                        total = plus(job, total, partial)
-                    sums = fold_sums(job, total)
+                    sums = add_up(job, row, start, stop, peak, weights)
                 keep(job, records + (segment + 1) * RECORD_BYTES, (peak, sums))
 
-        if stages & FINISH and segments > 1 and reduces(job):
-            peak, merged = fold_peak(job, nothing), widen(job, fold_sums(job, zeros))
+        if stages & FINISH and segments > 1:
+            peak, merged = nothing, widen(job, zeros)
             for segment in range(segments):
                 peak = higher(job, recall(job, records + (segment + 1) * RECORD_BYTES, peak), peak)
             for segment in range(segments):
@@ -90,16 +55,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
             for segment in range(first_segment, last_segment):
                 start, stop, end = bounds(job, row, segment)
                 own_peak = recall(job, records + (segment + 1) * RECORD_BYTES, peak)
-                scaling = rescaling(job, summary, own_peak)
-                emit_tail(job, summary, start, stop - width, scaling, weights)
-                column = start
-                while column < stop - width:
-                    emit(job, summary, column, scaling, weights)
-                    column += width
-                column = stop
-                while column < end:
-                    fill(job, summary, min(column, end - width))
-                    column += width
+                write_out(job, summary, start, stop, end, rescaling(job, summary, own_peak), weights)
 
 
 class AlongJob(CpuJob):
@@ -118,11 +74,6 @@ def settings(job: CpuJob) -> tuple[Value, Value]:
 
 
 @step
-def reduces(job: CpuJob) -> Value:
-    return constant(job.formula.reduces, BOOL)
-
-
-@step
 def open_task(job: CpuJob, task: Value, scratch: Value) -> tuple[Any, ...]:
     """A task's row and segments, and where the row's records and weights are kept."""
     segments = job.word("along.segments")
@@ -135,57 +86,8 @@ def open_task(job: CpuJob, task: Value, scratch: Value) -> tuple[Any, ...]:
 
 
 @step
-def bounds(job: CpuJob, row: Values, segment: Value) -> tuple[Value, Value, Value]:
-    """A segment's start, the end of what must be read, and its end. The last takes in the remainder."""
-    start = segment * job.word("along.segment")
-    end = where(segment + 1 == job.word("along.segments"), row.stop, start + job.word("along.segment"))
-    if "limit" not in row:
-        return start, end, end
-    stop = start + ((maximum(row.limit - start, 1) + job.lanes - 1) & -job.lanes)
-    return start, where(stop + job.lanes > end, end, stop), end
-
-
-@step
 def higher(job: CpuJob, first: Value, second: Value) -> Value:
     return job.formula.higher(first, second) if job.formula.peaked else second
-
-
-@step
-def fold_peak(job: CpuJob, first: Value, second: Value | None = None) -> Value:
-    if second is None or not job.formula.peaked:
-        return first[0]
-    return job.formula.higher(first, second).reduce(job.formula.higher)
-
-
-@step
-def fold_sums(job: CpuJob, sums: Sums) -> Sums:
-    return tuple(value.reduce(lambda a, b: a + b) for value in sums)
-
-
-def _terms(job: CpuJob, row: Values, column: Value, peak: Value, weights: Value) -> Sums:
-    return steps.weighed_terms(job, job.at(row, column), peak, job.weight_address(weights, column))
-
-
-@step
-def terms(job: CpuJob, row: Values, column: Value, peak: Value, weights: Value) -> Sums:
-    if job.formula.weighs and job.layout.column_rank == 1:
-        # This pass computes and the others only move data, so it fetches for them.
-        ahead = minimum(job.word("along.segment"), maximum(job.word("work.length"), _FEWEST_AHEAD))
-        for operand in job.streams():
-            address = job.address(operand, row, job.column(column + (_FEWEST_AHEAD // 4 if operand.written else ahead)))
-            for line in range(0, job.lanes * operand.itemsize, 64):
-                machine.prefetch(address + line, operand.written)
-    return _terms(job, row, column, peak, weights)
-
-
-def _first_new_lane(job: CpuJob, start: Value, tail: Value) -> Value:
-    return (start - tail) & (job.lanes - 1)
-
-
-@step
-def tail_terms(job: CpuJob, row: Values, start: Value, tail: Value, peak: Value, weights: Value) -> Sums:
-    new = steps.from_lane(job, _first_new_lane(job, start, tail))
-    return tuple(where(new, term, 0) for term in _terms(job, row, tail, peak, weights))
 
 
 @step
@@ -212,31 +114,3 @@ def rescaling(job: CpuJob, summary: Values, own_peak: Value) -> Values:
     one = constant(1, job.formula.dtype)
     factor = branch(own_peak == summary.peak, lambda: one, lambda: job.formula.weight(scope, own_peak, scope.peak))
     return Values(peak=own_peak, factor=factor)
-
-
-def _output(job: CpuJob, summary: Values, column: Value, scaling: Values, weights: Value) -> Value:
-    at = job.at(summary, column)
-    if job.formula.reuses_weight:
-        at.update(steps.kept_weight(job, job.weight_address(weights, column)))
-        weight = at.weight if "weight" in at else job.weigh(at, scaling.peak)
-        at["weight"] = weight * scaling.factor if "factor" in scaling else weight
-    return job.output(at)
-
-
-@step
-def emit(job: CpuJob, summary: Values, column: Value, scaling: Values, weights: Value) -> None:
-    if job.out is not None:
-        job.write_bits(job.out, summary, job.column(column), _output(job, summary, column, scaling, weights))
-
-
-@step
-def emit_tail(job: CpuJob, summary: Values, start: Value, tail: Value, scaling: Values, weights: Value) -> None:
-    if job.out is not None:
-        bits = _output(job, summary, tail, scaling, weights)
-        steps.write_from_lane(job, summary, tail, bits, _first_new_lane(job, start, tail))
-
-
-@step
-def fill(job: CpuJob, summary: Values, column: Value) -> None:
-    if job.out is not None and "limit" in summary:
-        job.write_bits(job.out, summary, job.column(column), job.filler())

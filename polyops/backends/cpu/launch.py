@@ -18,14 +18,16 @@ from polyops.problem import Problem
 from polyops.registry import Launch
 from polyops.shapes import ceil_div
 
-# Elements that repay one more thread, and that a thread claims at once. An exponential costs about four.
+# Elements that repay one more thread, and that a thread claims at once, if each is four bytes to read and no more.
 _ELEMENTS_PER_THREAD = 1 << 15
 _ELEMENTS_PER_CLAIM = 1 << 15
 _ELEMENTS_PER_WAKE = 1 << 19  # waking a sleeping thread costs the caller a system call
 
 
 def _cost(work: Work) -> int:
-    return 4 if work.formula.weighs or work.formula.wants_runs else 1
+    moved = sum(walk.itemsize for walk in work.elements) // 4
+    computed = work.formula.dtype.itemsize if work.formula.weighs or work.formula.wants_runs else 1
+    return max(moved, computed)
 
 
 def _runner(one: Pass, cost: int, thread_limit: int) -> Callable[[bytes, int], None]:

@@ -17,6 +17,7 @@ WORDS_START = SCRATCH_BYTES - PANEL_BYTES  # the inner kernel's words, and befor
 _WORDS_BYTES = 1 << 15  # a dozen operands of 64 dimensions take a fifth of this
 _LONGEST_RUN = 1024  # bytes of an operand that are read in one go, where the cache has room
 _PIECE_BYTES = 16
+WIDTH = 16  # columns transposed at once, and so the fewest that a row may have
 
 
 class Move(NamedTuple):

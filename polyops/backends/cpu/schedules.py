@@ -10,6 +10,7 @@ from typing import NamedTuple
 from polyops.backends.cpu import panels
 from polyops.backends.cpu.panels import Cut, Panels
 from polyops.backends.cpu.sizes import (
+    BATCH_ELEMENTS,
     KEPT_WEIGHTS_BYTES,
     RECORD_BYTES,
     SCRATCH_BYTES,
@@ -25,6 +26,7 @@ from polyops.backends.work import Work
 from polyops.shapes import ceil_div
 
 _NARROWEST_VECTOR = 4  # with fewer rows side by side, transposing them is quicker
+_NARROWEST_ROW = 8
 WIDEST_TILE = 1024
 TASKS_WANTED = 32  # long rows are cut into parts until there are this many tasks
 
@@ -126,26 +128,29 @@ class _Segments(NamedTuple):
     def row_bytes(self) -> int:
         return self.record_bytes + self.weight_bytes
 
+    def _pass(self, kernel: str, tasks: int, settings: dict[str, int]) -> Pass:
+        settings = {"along.segment": self.segment, "along.segments": self.count, **settings}
+        binding = bind(self.work, _along_lanes(self.work), settings)
+        return Pass(CpuSpec(kernel, binding.layout, self.weight_bytes > 0), binding, tasks, _size(self.work))
+
     def one_pass(self, stages: int) -> Pass:
         work, shared = self.work, stages != MEASURE | FINISH | EMIT
-        settings = {
-            "stages": stages,
-            "segment": self.segment,
-            "segments": self.count,
-            "record_bytes": self.record_bytes,
-            "row_bytes": self.row_bytes * shared,
-        }
-        binding = bind(work, _along_lanes(work), {f"along.{name}": value for name, value in settings.items()})
         tasks = work.row_count * (1 if stages & FINISH else self.count)
-        elements = work.row_count * self.count if stages == FINISH else _size(work)
-        return Pass(CpuSpec("along", binding.layout, self.weight_bytes > 0), binding, tasks, elements, shared)
+        if not work.formula.reduces:
+            return self._pass("elementwise", work.row_count * self.count, {})
+        if not shared and 2 * work.length <= BATCH_ELEMENTS:
+            settings = {"batched.rows": BATCH_ELEMENTS // work.length, "batched.row_bytes": self.row_bytes}
+            return self._pass("batched", tasks, settings)
+        settings = {"along.record_bytes": self.record_bytes, "along.row_bytes": self.row_bytes * shared}
+        found = self._pass("along", tasks, {"along.stages": stages, **settings})._replace(shares_scratch=shared)
+        return found._replace(elements=work.row_count * self.count) if stages == FINISH else found
 
     def stages(self) -> list[int]:
         return [MEASURE, FINISH] * self.work.formula.reduces + [EMIT] * self.work.emits
 
     @property
     def workspace_bytes(self) -> int:
-        return self.work.row_count * self.row_bytes + RECORD_BYTES
+        return self.work.row_count * self.row_bytes
 
 
 def _along(work: Work, threads: int) -> Plan:
@@ -181,7 +186,7 @@ def _transposed(work: Work, threads: int) -> Plan:
     # Whole rows are transposed once. In stages they are transposed twice, which costs nothing without an output.
     repeats = work.formula.reduces and work.emits
     suits = not cut.wastes_lines and not _leaves_idle(cut.count, threads) and (repeats or cut.size <= TILE_BYTES)
-    if cut.fits and rows.row_bytes <= panels.WORDS_START and (suits or rows.count == 1):
+    if cut.fits and rows.row_bytes <= panels.WORDS_START and ((suits and work.formula.reduces) or rows.count == 1):
         return Plan([_on_panels(rows, MEASURE | FINISH | EMIT, cut)])
     rows, cut = rows._replace(may_keep=False), panels.cut(work, rows.segment, threads)
     if not cut.fits:
@@ -229,10 +234,12 @@ def _lies_across(work: Work) -> bool:
 
 
 def plan_for(work: Work, threads: int) -> Plan:
-    if work.length < SHORT_ROW:
+    transposable = any(panels.own_dimension(work, walk) for walk in work.elements)
+    # With nothing to reduce, even a short row is written quicker as it lies.
+    shortest = SHORT_ROW if work.formula.reduces or work.across else panels.WIDTH if transposable else _NARROWEST_ROW
+    if work.length < shortest:
         fills_lanes = _lies_across(work) and work.rows[-1] >= _lanes(work) and work.length > 0
         return _across(work) if fills_lanes else Plan([_short(work)])
-    transposable = any(panels.own_dimension(work, walk) for walk in work.elements)
     if work.across and work.rows[-1] >= _NARROWEST_VECTOR and (_lies_across(work) or not transposable):
         return _across(work)
     return _transposed(work, threads) if transposable else _along(work, threads)

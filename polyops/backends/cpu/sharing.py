@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numba
 from llvmlite import ir
 
 from polyops.backends.cpu import machine
@@ -18,7 +17,7 @@ from polyops.backends.cpu.board import (
     THREADS,
     WORDS,
 )
-from polyops.backends.cpu.steps import step
+from polyops.backends.cpu.steps import inlined, step
 from polyops.dtypes import INT64
 from polyops.lanes import Value
 from polyops.lanes.target import builder
@@ -74,7 +73,7 @@ def pause(board: Board) -> None:
         machine.call("llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))
 
 
-@numba.njit(inline="always")
+@inlined
 def take_tasks(board: Any, thread: int, scratch: int) -> None:
     """Its own share first, which its cache may still hold; then whatever slower threads have left."""
     kernel, words, threads = read(board, KERNEL), read(board, WORDS), read(board, THREADS)

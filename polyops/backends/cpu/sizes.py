@@ -4,6 +4,7 @@
 VECTOR_BYTES = 64
 LINE_BYTES = 64
 SHORT_ROW = 64  # shorter rows get a lane each
+BATCH_ELEMENTS = 1024  # rows go through each pass together, if two or more fit in this
 SEGMENT = 4096  # columns that stay in the first-level cache
 TILE_BYTES = 256 << 10  # a tile of rows that stays in the second-level cache between passes
 

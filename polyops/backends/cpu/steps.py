@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import extending
+from numba import extending, njit
 from numba.core import datamodel
 
 from polyops.backends.cpu import machine
@@ -16,6 +16,7 @@ from polyops.lanes.bridge import flatten, step_decorator, unflatten
 from polyops.shapes import ceil_div
 
 step = step_decorator(extending, datamodel.models)
+inlined = njit(inline="always")  # for a loop that kernels share
 
 
 @step

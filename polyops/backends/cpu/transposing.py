@@ -6,21 +6,19 @@ coordinates lead to the scratch memory.
 
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 
 from polyops.backends.cpu import blocks, machine
-from polyops.backends.cpu.panels import WORDS_START, Move, PanelSpec
+from polyops.backends.cpu.panels import WIDTH, WORDS_START, Move, PanelSpec
 from polyops.backends.cpu.sizes import LINE_BYTES
-from polyops.backends.cpu.steps import step
+from polyops.backends.cpu.steps import inlined, step
 from polyops.dtypes import INT64
 from polyops.lanes import Value, Values, constant, when, where
 
-_WIDTH = 16  # columns transposed at once; a row has at least as many
 
 
-@numba.njit(inline="always")
+@inlined
 def transpose(job: Any, panel: Any, move: int) -> None:
     """The last block each way ends with the panel, and may overlap the one before."""
     sheets, rows, block, first, sheet_stride, stride, itemsize = extents(job, panel, move)
@@ -28,11 +26,11 @@ def transpose(job: Any, panel: Any, move: int) -> None:
     # The processor sees for itself a stream that skips no line.
     prefetched = rows * itemsize + LINE_BYTES - 1 if abs(stride) > LINE_BYTES else 0
     for sheet in range(sheets):
-        for start in range(0, columns, _WIDTH):
-            column = min(start, columns - _WIDTH)
+        for start in range(0, columns, WIDTH):
+            column = min(start, columns - WIDTH)
             address = first + sheet * sheet_stride + column * stride
             for offset in range(0, prefetched, LINE_BYTES):
-                prefetch(job, address + _WIDTH * stride + offset, stride)
+                prefetch(job, address + WIDTH * stride + offset, stride)
             row = 0
             while row < rows:
                 move_block(job, panel, move, address, sheet, min(row, rows - block), column)
@@ -141,7 +139,7 @@ def extents(job: PanelJob, panel: Values, which: Value) -> tuple[Value, ...]:
 
 @step
 def prefetch(job: PanelJob, address: Value, stride: Value) -> None:
-    for column in range(_WIDTH):
+    for column in range(WIDTH):
         machine.prefetch(address + column * stride)
 
 
@@ -154,13 +152,13 @@ def move_block(
             kept = panel.scratch + job.word(f"{i}.area") + sheet * job.word(f"{i}.kept{_other(move)}")
             row_step, column_step = job.word(f"{i}.kept{move.dimension}"), job.word(f"{i}.column")
             rows = [kept + (row + r) * row_step + column * move.itemsize for r in range(move.block)]
-            _move(move, rows, [address + row * move.itemsize + c * column_step for c in range(_WIDTH)])
+            _move(move, rows, [address + row * move.itemsize + c * column_step for c in range(WIDTH)])
 
 
 def _move(move: Move, rows: list[Value], columns: list[Value]) -> None:
     bits = np.dtype(f"uint{8 * move.itemsize}")
     if move.written:
-        blocks.store(columns, [machine.load(bits, address, _WIDTH) for address in rows])
+        blocks.store(columns, [machine.load(bits, address, WIDTH) for address in rows])
     else:
         for address, vector in zip(rows, blocks.load(bits, columns, move.block), strict=True):
             machine.store(address, vector)
