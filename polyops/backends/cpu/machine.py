@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from polyops.dtypes import BFLOAT16, FLOAT32, INT32, INT64, UINT16
+from polyops.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT16
 from polyops.lanes import Value, constant, fma, halves, where
 from polyops.lanes.target import builder
 from polyops.lanes.value import llvm_type
@@ -80,7 +80,9 @@ class CpuTarget:
         if not keep_nan:
             return larger
         bits = INT32 if a.dtype == FLOAT32 else INT64
-        return (larger.view(bits) | -a.is_nan().astype(bits)).view(a.dtype)
+        # Asked of `a` alone, LLVM would pack and unpack the answer where `a` was a 16-bit float.
+        either_nan = Value(builder().fcmp_unordered("uno", a.llvm, b.llvm), BOOL, a.lanes)
+        return (larger.view(bits) | -either_nan.astype(bits)).view(a.dtype)
 
     def reciprocal(self, value: Value) -> Value:
         return 1 / value
