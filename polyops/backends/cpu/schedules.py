@@ -3,6 +3,7 @@
 Whatever decides the order of a sum depends on the shape alone, never on the number of threads.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from polyops.backends.cpu.panels import Cut, Panels
 from polyops.backends.cpu.sizes import (
     BATCH_ELEMENTS,
     KEPT_WEIGHTS_BYTES,
+    MOST_WOVEN,
     RECORD_BYTES,
     SCRATCH_BYTES,
     SEGMENT,
@@ -23,10 +25,12 @@ from polyops.backends.cpu.sizes import (
 from polyops.backends.spec import Binding, Layout, Step, bind
 from polyops.backends.split import split
 from polyops.backends.work import Work
+from polyops.problem import Role
 from polyops.shapes import ceil_div
 
 _NARROWEST_VECTOR = 4  # with fewer rows side by side, transposing them is quicker
 _NARROWEST_ROW = 8
+_FEWEST_TURNS = 8  # that repay folding the lanes of woven rows
 WIDEST_TILE = 1024
 TASKS_WANTED = 32  # long rows are cut into parts until there are this many tasks
 
@@ -203,16 +207,46 @@ def _tile(work: Work) -> int:
     return tile // lanes * lanes
 
 
+def _turn(work: Work) -> int:
+    """The fewest columns whose rows abreast fill whole vectors."""
+    return _lanes(work) // math.gcd(_lanes(work), work.rows[-1])
+
+
+def _weaves(work: Work) -> bool:
+    abreast = work.rows[-1]
+    if not (work.across and work.formula.reduces and abreast < min(MOST_WOVEN, 4 * _lanes(work)) and _turn(work) > 1):
+        return False
+    gapless = all((walk.rows[-1], *walk.columns) == (walk.itemsize, abreast * walk.itemsize) for walk in work.elements)
+    indexes_rows = any(walk.rows[-1] for walk in work.walks if walk.dtype is None)
+    return gapless and not indexes_rows and work.span >= _FEWEST_TURNS * max(_turn(work), 2 * abreast * _turn(work) // _lanes(work))
+
+
+def _keeps_weights(work: Work, rows: int, vectors: int) -> bool:
+    """Whether a task of so many rows keeps its weights, which take so many vectors of scratch memory."""
+    formula, has_room = work.formula, SLOTS_BYTES + vectors * VECTOR_BYTES <= SCRATCH_BYTES
+    fits = has_room and work.span * rows * formula.dtype.itemsize <= 2 * KEPT_WEIGHTS_BYTES
+    return formula.reuses_weight and formula.reduces and work.emits and fits
+
+
+def _woven_pass(work: Work) -> Pass:
+    abreast, turn = work.rows[-1], _turn(work)
+    slots = abreast * turn // _lanes(work)
+    settings = {"woven.columns": turn, "woven.slots": slots, "woven.inverse": ceil_div(1 << 20, abreast)}
+    binding = bind(work, _lanes(work), settings, loads_whole=lambda walk: walk.role is Role.ELEMENT)
+    spec = CpuSpec("woven", binding.layout, _keeps_weights(work, abreast, slots * (ceil_div(work.span, turn) | 1)))
+    return Pass(spec, binding, math.prod(work.rows[:-1]), _size(work))
+
+
 def _across_pass(work: Work) -> Pass:
+    if _weaves(work):
+        return _woven_pass(work)
     formula, lanes, tile = work.formula, _across_lanes(work), _tile(work)
     tiles = max((work.rows[-1] - lanes) // tile + 1, 1)
     binding = bind(work, lanes, {"across.tile": tile, "across.tiles": tiles})
     # A slot takes a whole vector for each column, however few its lanes, and the last tile may have one more.
     slots = ceil_div(min(tile + lanes - 1, work.rows[-1]), lanes)
-    has_room = SLOTS_BYTES + slots * (work.span | 1) * VECTOR_BYTES <= SCRATCH_BYTES
-    fits = has_room and work.span * tile * formula.dtype.itemsize <= 2 * KEPT_WEIGHTS_BYTES
     narrow = tile < work.rows[-1] and tile * formula.dtype.itemsize < 2048
-    spec = CpuSpec("across", binding.layout, formula.reuses_weight and formula.reduces and work.emits and fits, narrow)
+    spec = CpuSpec("across", binding.layout, _keeps_weights(work, tile, slots * (work.span | 1)), narrow)
     return Pass(spec, binding, math.prod(work.rows[:-1]) * tiles, _size(work))
 
 
@@ -223,7 +257,9 @@ def _across(work: Work) -> Plan:
     parts = min(ceil_div(wanted, whole.tasks), work.length // 64, _size(work) >> 16)
     if parts < 2:
         return Plan([whole])
-    stages = split(work, ceil_div(work.length, parts))
+    # The last part must hold a woven turn.
+    part = next(part for part in itertools.count(ceil_div(work.length, parts)) if not 0 < work.length % part < _lanes(work))
+    stages = split(work, part)
     return Plan([_across_pass(stage) for stage in stages.works], stages.workspace_bytes)
 
 
@@ -234,6 +270,8 @@ def _lies_across(work: Work) -> bool:
 
 
 def plan_for(work: Work, threads: int) -> Plan:
+    if _weaves(work):
+        return _across(work)
     transposable = any(panels.own_dimension(work, walk) for walk in work.elements)
     # With nothing to reduce, even a short row is written quicker as it lies.
     shortest = SHORT_ROW if work.formula.reduces or work.across else panels.WIDTH if transposable else _NARROWEST_ROW

@@ -6,6 +6,7 @@ LINE_BYTES = 64
 SHORT_ROW = 64  # shorter rows get a lane each
 BATCH_ELEMENTS = 1024  # rows go through each pass together, if two or more fit in this
 SEGMENT = 4096  # columns that stay in the first-level cache
+MOST_WOVEN = 64  # rows abreast; more fill vectors of their own nearly as well
 TILE_BYTES = 256 << 10  # a tile of rows that stays in the second-level cache between passes
 
 SCRATCH_BYTES = 4 << 20  # each thread's

@@ -80,16 +80,6 @@ def kept_weight(job: CpuJob, weight_address: Value) -> dict[str, Value]:
     return {"weight": machine.load(job.formula.dtype, weight_address, job.lanes)} if job.spec.keeps_weights else {}
 
 
-def write_from_lane(job: CpuJob, row: Values, column: Value, bits: Value, first_lane: Value) -> None:
-    """Writes a vector that overlaps the one before it, leaving the shared lanes as they are.
-
-    It must go first: working in place, those lanes still hold the other vector's input.
-    """
-    assert job.out is not None
-    present = job.read_bits(job.out, row, job.column(column))
-    job.write_bits(job.out, row, job.column(column), where(from_lane(job, first_lane), bits, present))
-
-
 def from_lane(job: CpuJob, first_lane: Value) -> Value:
     return constant(range(job.lanes), job.formula.dtype) >= first_lane.astype(job.formula.dtype)
 
@@ -143,3 +133,14 @@ def output_bits(job: CpuJob, summary: Values, column: Value, weight_address: Val
 def emit(job: CpuJob, summary: Values, column: Value, weight_address: Value) -> None:
     if job.out is not None:
         job.write_bits(job.out, summary, job.column(column), output_bits(job, summary, column, weight_address))
+
+
+@step
+def emit_overlapping(job: CpuJob, summary: Values, column: Value, weight_address: Value, first_lane: Value) -> None:
+    """Writes a vector that overlaps another, leaving the lanes before `first_lane` as they are.
+
+    It must go first: working in place, those lanes still hold the other vector's input.
+    """
+    if job.out is not None:
+        bits, present = output_bits(job, summary, column, weight_address), job.read_bits(job.out, summary, job.column(column))
+        job.write_bits(job.out, summary, job.column(column), where(from_lane(job, first_lane), bits, present))
