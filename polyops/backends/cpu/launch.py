@@ -8,9 +8,8 @@ from typing import Any
 from polyops import threads
 from polyops.arrays import host_memory
 from polyops.arrays.library import Library
-from polyops.backends.cpu import loader, panels, pool
+from polyops.backends.cpu import loader, pool
 from polyops.backends.cpu.schedules import Pass, Plan, plan_for
-from polyops.backends.cpu.sizes import SCRATCH_BYTES
 from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
 from polyops.dtypes import UINT8
@@ -59,8 +58,7 @@ def _small_launch(work: Work, one: Pass, address: Callable[[Any], int]) -> Launc
 
 
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
-    has_panels = any(one.panels for one in plan.passes)
-    if thread_limit == 1 and not plan.workspace_bytes and not has_panels:
+    if thread_limit == 1 and not plan.workspace_bytes and not plan.passes[0].panels:
         return _small_launch(work, plan.passes[0], address)
     pack = packer(work)
     runs = [(_runner(one, _cost(work), thread_limit), one.binding.fixed) for one in plan.passes]
@@ -68,11 +66,11 @@ def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], 
         ((run, fixed),) = runs
         return lambda arrays, scalars: run(pack(*map(address, arrays), *scalars) + fixed, 0)
     as_scratch = plan.passes[0].shares_scratch
-    in_scratch = as_scratch and plan.workspace_bytes <= (panels.WORDS_START if has_panels else SCRATCH_BYTES)
+    in_scratch, start = plan.workspace_bytes <= len(plan.spare_scratch), plan.spare_scratch.start
 
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
         if in_scratch:
-            workspace = pool.scratch.pointer.value or 0
+            workspace = (pool.scratch.pointer.value or 0) + start
         else:
             memory = host_memory.empty((plan.workspace_bytes,), UINT8)
             workspace = memory.ctypes.data

@@ -60,6 +60,11 @@ def store(address: Value, value: Value) -> None:
     builder().store(value.llvm, pointer(address, value.llvm.type), align=1)
 
 
+def copy(target: Value, source: Value, size: Value) -> None:
+    pointers = (pointer(address, ir.IntType(8)) for address in (target, source))
+    call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.llvm, constant(False, BOOL).llvm)
+
+
 def prefetch(address: Value, for_writing: bool = False) -> None:
     """Never faults, wherever it points."""
     settings = (constant(setting, INT32).llvm for setting in (for_writing, 3, 1))

@@ -9,14 +9,13 @@ import struct
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from polyops.backends.cpu.sizes import LINE_BYTES, PANEL_BYTES, SCRATCH_BYTES, TILE_BYTES
+from polyops.backends.cpu.sizes import LINE_BYTES, PANEL_BYTES, SCRATCH_BYTES, TILE_BYTES, block_for
 from polyops.backends.work import Walk, Work
 from polyops.shapes import Shape, ceil_div
 
 WORDS_START = SCRATCH_BYTES - PANEL_BYTES  # the inner kernel's words, and before them its own scratch memory
 _WORDS_BYTES = 1 << 15  # a dozen operands of 64 dimensions take a fifth of this
 _LONGEST_RUN = 1024  # bytes of an operand that are read in one go, where the cache has room
-_PIECE_BYTES = 16
 WIDTH = 16  # columns transposed at once, and so the fewest that a row may have
 
 
@@ -55,12 +54,7 @@ def own_dimension(work: Work, walk: Walk) -> int | None:
 
 def with_own_dimensions_last(work: Work) -> Work:
     owned = {own_dimension(work, walk) for walk in work.elements}
-    return reordered(work, sorted(range(-len(work.rows), 0), key=owned.__contains__))
-
-
-def reordered(work: Work, order: list[int]) -> Work:
-    walks = tuple(replace(walk, rows=tuple(walk.rows[d] for d in order)) for walk in work.walks)
-    return replace(work, rows=tuple(work.rows[d] for d in order), walks=walks)
+    return work.with_rows_in(sorted(range(-len(work.rows), 0), key=owned.__contains__))
 
 
 def moved(work: Work) -> dict[Walk, int]:
@@ -141,7 +135,7 @@ class Cut:
             area += size
             if writes or not walk.written:
                 words |= {f"{len(moves)}.{name}": value for name, value in own.items()}
-                block = min(_PIECE_BYTES // walk.itemsize, 8, 1 << self.fewest_rows(dimension).bit_length() - 1)
+                block = block_for(walk.itemsize, self.fewest_rows(dimension))
                 moves.append(Move(walk.itemsize, walk.written, dimension, block))
         spec = PanelSpec(tuple(moves), len(self.rows), ("kernel", "shared_scratch", *words))
         return Panels(spec, struct.pack(f"{len(words)}q", *words.values()), self.count)

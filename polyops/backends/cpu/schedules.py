@@ -14,6 +14,7 @@ from polyops.backends.cpu.sizes import (
     BATCH_ELEMENTS,
     KEPT_WEIGHTS_BYTES,
     MOST_WOVEN,
+    PANEL_BYTES,
     RECORD_BYTES,
     SCRATCH_BYTES,
     SEGMENT,
@@ -21,6 +22,7 @@ from polyops.backends.cpu.sizes import (
     SLOTS_BYTES,
     TILE_BYTES,
     VECTOR_BYTES,
+    block_for,
 )
 from polyops.backends.spec import Binding, Layout, Step, bind
 from polyops.backends.split import split
@@ -45,6 +47,7 @@ class CpuSpec:
     layout: Layout
     keeps_weights: bool = False  # there is room to keep each exponential between the passes
     prefetches: bool = False  # across rows: a tile is too narrow for the processor to see its streams
+    repeats: bool = False  # elementwise: neighbouring rows have the same output
     block: int = 1  # short rows: how many columns are transposed at once
 
 
@@ -62,6 +65,7 @@ class Pass(NamedTuple):
 class Plan(NamedTuple):
     passes: list[Pass]
     workspace_bytes: int = 0
+    spare_scratch: range = range(0)  # bytes that no pass uses, where the workspace goes if it fits
 
 
 def _lanes(work: Work) -> int:
@@ -89,7 +93,7 @@ def _longest_rows_last(work: Work) -> Work:
     """Lanes run along the last row dimension: if that cannot fill them, take the longest."""
     if work.rows[-1] >= _lanes(work):
         return work
-    return panels.reordered(work, sorted(range(len(work.rows)), key=work.rows.__getitem__))
+    return work.with_rows_in(sorted(range(len(work.rows)), key=work.rows.__getitem__))
 
 
 def _short(work: Work) -> Pass:
@@ -97,13 +101,20 @@ def _short(work: Work) -> Pass:
     groups = ceil_div(work.rows[-1], _lanes(work))
     binding = bind(work, _lanes(work), {"short.groups": groups})
     contiguous = any(o.column_step is Step.UNIT for o in binding.layout.operands if o.dtype is not None)
-    block = min(4, 1 << work.length.bit_length() >> 1) if contiguous and work.length else 1
+    block = block_for(work.elements[0].itemsize, work.length) if contiguous else 1
     spec = CpuSpec("short", binding.layout, work.formula.reuses_weight and work.formula.reduces, block=block)
     return Pass(spec, binding, math.prod(work.rows[:-1]) * groups, _size(work) + work.row_count)
 
 
 def _leaves_idle(tasks: int, threads: int) -> bool:
     return tasks < 0.8 * ceil_div(tasks, threads) * threads
+
+
+def _repeats(work: Work) -> bool:
+    """Whether neighbouring rows have the same output, and enough of it to repay a copy."""
+    out = work.elements[-1]
+    same = [walk for walk in work.walks if walk.rows[-1] or walk.written] == [out] and work.rows[-1] > 1
+    return same and out.columns == (out.itemsize,) and work.length * out.itemsize >= 2 * VECTOR_BYTES
 
 
 class _Segments(NamedTuple):
@@ -141,7 +152,8 @@ class _Segments(NamedTuple):
         work, shared = self.work, stages != MEASURE | FINISH | EMIT
         tasks = work.row_count * (1 if stages & FINISH else self.count)
         if not work.formula.reduces:
-            return self._pass("elementwise", work.row_count * self.count, {})
+            found = self._pass("elementwise", work.row_count * self.count, {})
+            return found._replace(spec=replace(found.spec, repeats=_repeats(work)))
         if not shared and 2 * work.length <= BATCH_ELEMENTS:
             settings = {"batched.rows": BATCH_ELEMENTS // work.length, "batched.row_bytes": self.row_bytes}
             return self._pass("batched", tasks, settings)
@@ -163,7 +175,7 @@ def _along(work: Work, threads: int) -> Plan:
     share_rows = rows.count > 1 and _leaves_idle(work.row_count, threads) and has_room
     if not share_rows and rows.row_bytes <= SCRATCH_BYTES:
         return Plan([rows.one_pass(MEASURE | FINISH | EMIT)])
-    return Plan([rows.one_pass(stages) for stages in rows.stages()], rows.workspace_bytes)
+    return Plan([rows.one_pass(stages) for stages in rows.stages()], rows.workspace_bytes, range(SCRATCH_BYTES))
 
 
 def _panel_segment(work: Work) -> int:
@@ -178,6 +190,7 @@ def _panel_segment(work: Work) -> int:
 
 def _on_panels(rows: _Segments, stages: int, cut: Cut) -> Pass:
     inner = rows._replace(work=cut.inner_work()).one_pass(stages)
+    inner = inner._replace(spec=replace(inner.spec, repeats=False))  # it would number its tasks another way
     if stages == FINISH:  # it reads no element but a picked one, which it finds by the strides in its words
         return inner._replace(binding=rows.one_pass(stages).binding)
     found = cut.panels(bool(stages & EMIT), inner.binding.fixed)
@@ -195,7 +208,8 @@ def _transposed(work: Work, threads: int) -> Plan:
     rows, cut = rows._replace(may_keep=False), panels.cut(work, rows.segment, threads)
     if not cut.fits:
         return _along(work, threads)
-    return Plan([_on_panels(rows, stages, cut) for stages in rows.stages()], rows.workspace_bytes)
+    passes = [_on_panels(rows, stages, cut) for stages in rows.stages()]
+    return Plan(passes, rows.workspace_bytes, range(SCRATCH_BYTES - PANEL_BYTES))
 
 
 def _tile(work: Work) -> int:
@@ -246,7 +260,7 @@ def _across_pass(work: Work) -> Pass:
     # A slot takes a whole vector for each column, however few its lanes, and the last tile may have one more.
     slots = ceil_div(min(tile + lanes - 1, work.rows[-1]), lanes)
     narrow = tile < work.rows[-1] and tile * formula.dtype.itemsize < 2048
-    spec = CpuSpec("across", binding.layout, _keeps_weights(work, tile, slots * (work.span | 1)), narrow)
+    spec = CpuSpec("across", binding.layout, _keeps_weights(work, tile, slots * (work.span | 1)), prefetches=narrow)
     return Pass(spec, binding, math.prod(work.rows[:-1]) * tiles, _size(work))
 
 
@@ -260,7 +274,8 @@ def _across(work: Work) -> Plan:
     # The last part must hold a woven turn.
     part = next(part for part in itertools.count(ceil_div(work.length, parts)) if not 0 < work.length % part < _lanes(work))
     stages = split(work, part)
-    return Plan([_across_pass(stage) for stage in stages.works], stages.workspace_bytes)
+    passes = [_across_pass(stage) for stage in stages.works]  # no stage keeps weights
+    return Plan(passes, stages.workspace_bytes, range(SLOTS_BYTES, SCRATCH_BYTES))
 
 
 def _lies_across(work: Work) -> bool:
@@ -269,13 +284,21 @@ def _lies_across(work: Work) -> bool:
     return work.across and not any(walk.itemsize in (*walk.rows, *walk.columns) for walk in others)
 
 
+def _shortest_along(work: Work, transposable: bool) -> int:
+    """Shorter rows get a lane each. The less a row needs folding, the sooner it repays vectors of its own."""
+    formula = work.formula
+    if work.across or formula.peaked or (formula.weighs and formula.reduces):
+        return SHORT_ROW
+    if formula.reduces:
+        return max(2 * _lanes(work), panels.WIDTH)
+    return panels.WIDTH if transposable else _NARROWEST_ROW
+
+
 def plan_for(work: Work, threads: int) -> Plan:
     if _weaves(work):
         return _across(work)
     transposable = any(panels.own_dimension(work, walk) for walk in work.elements)
-    # With nothing to reduce, even a short row is written quicker as it lies.
-    shortest = SHORT_ROW if work.formula.reduces or work.across else panels.WIDTH if transposable else _NARROWEST_ROW
-    if work.length < shortest:
+    if work.length < _shortest_along(work, transposable):
         fills_lanes = _lies_across(work) and work.rows[-1] >= _lanes(work) and work.length > 0
         return _across(work) if fills_lanes else Plan([_short(work)])
     if work.across and work.rows[-1] >= _NARROWEST_VECTOR and (_lies_across(work) or not transposable):

@@ -14,3 +14,8 @@ KEPT_WEIGHTS_BYTES = 1 << 20  # the most weights kept for one task; beyond that 
 RECORD_BYTES = 64  # the statistics of a segment
 SLOTS_BYTES = 1 << 19  # the state of a tile's rows
 PANEL_BYTES = 5 << 19  # the end of the scratch memory, where a pass has panels
+
+
+def block_for(itemsize: int, available: int) -> int:
+    """How many values side by side to transpose at once. Within 16 bytes, shuffles are cheap."""
+    return min(16 // itemsize, 8, 1 << max(available, 1).bit_length() - 1)

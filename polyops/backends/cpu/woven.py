@@ -66,7 +66,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
         if has_sums(job):
             for slot in range(slots):
                 row, kept = recall(job, row_at(job, tile, slot), row), weight_at(job, tile, slot, turns)
-                sums = tail_terms(job, row, tail, recall_peak(job, tile, slot), kept, repeated - slot * width)
+                sums = tail_terms(job, row, tail, recall_peak(job, tile, slot), kept, max(repeated - slot * width, 0))
                 keep(job, total_at(job, tile, slot), widen(job, sums))
             add_up(job, tile, row, slots, turns)
             fold(job, tile, total_at(job, tile, 0), widen(job, zeros), slots, abreast)
@@ -75,7 +75,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
         if has_output(job):
             for slot in range(slots):
                 summary = recall(job, summary_at(job, tile, slot, size_of(job, summary)), summary)
-                emit_overlapping(job, summary, tail, weight_at(job, tile, slot, turns), repeated - slot * width)
+                emit_overlapping(job, summary, tail, weight_at(job, tile, slot, turns), max(repeated - slot * width, 0))
             for first in range(0, turns, BAND):
                 write_band(job, tile, summary, slots, first, min(first + BAND, turns))
 
