@@ -77,7 +77,7 @@ def _along_lanes(work: Work) -> int:
     # Two exponentials under way hide each other's latency, if registers and the row's length allow.
     vectors = 2 if formula.weighs and formula.sum_count <= 2 and work.length >= 512 else 1
     if formula.wants_runs:  # eight lanes share a block of random bits, and blocks should fill vectors too
-        vectors = 2 if formula.reduces else 4
+        vectors = (32 if formula.reduces and work.length < 512 else 64) // _lanes(work)
     return min(_lanes(work) * vectors, 1 << work.length.bit_length() - 1)
 
 
@@ -98,8 +98,12 @@ def _longest_rows_last(work: Work) -> Work:
 
 def _short(work: Work) -> Pass:
     work = replace(_longest_rows_last(work), across=True)
+    # Where an operand lies side by side along an outer dimension, its lines serve neighbouring tasks in turn.
+    outer = range(len(work.rows) - 1)
+    shared = [d for d in outer if any(abs(walk.rows[d]) == walk.itemsize for walk in work.elements)][:1]
+    work = work.with_rows_in([*(d for d in outer if d not in shared), *shared, -1])
     groups = ceil_div(work.rows[-1], _lanes(work))
-    binding = bind(work, _lanes(work), {"short.groups": groups})
+    binding = bind(work, _lanes(work), {"short.groups": groups, "short.turns": work.rows[-2] if shared else 1})
     contiguous = any(o.column_step is Step.UNIT for o in binding.layout.operands if o.dtype is not None)
     block = block_for(work.elements[0].itemsize, work.length) if contiguous else 1
     spec = CpuSpec("short", binding.layout, work.formula.reuses_weight and work.formula.reduces, block=block)
@@ -111,10 +115,10 @@ def _leaves_idle(tasks: int, threads: int) -> bool:
 
 
 def _repeats(work: Work) -> bool:
-    """Whether neighbouring rows have the same output, and enough of it to repay a copy."""
+    """Whether neighbouring rows have the same output, which is quicker to copy than to round again."""
     out = work.elements[-1]
     same = [walk for walk in work.walks if walk.rows[-1] or walk.written] == [out] and work.rows[-1] > 1
-    return same and out.columns == (out.itemsize,) and work.length * out.itemsize >= 2 * VECTOR_BYTES
+    return same and out.itemsize == 2 and out.columns == (2,) and work.length >= SHORT_ROW
 
 
 class _Segments(NamedTuple):
@@ -287,7 +291,7 @@ def _lies_across(work: Work) -> bool:
 def _shortest_along(work: Work, transposable: bool) -> int:
     """Shorter rows get a lane each. The less a row needs folding, the sooner it repays vectors of its own."""
     formula = work.formula
-    if work.across or formula.peaked or (formula.weighs and formula.reduces):
+    if work.across or formula.peaked or (formula.reduces and not work.emits) or (formula.weighs and formula.reduces):
         return SHORT_ROW
     if formula.reduces:
         return max(2 * _lanes(work), panels.WIDTH)

@@ -111,9 +111,12 @@ def sizes(job: ShortJob) -> tuple[Value, Value]:
 
 @step
 def open_rows(job: ShortJob, task: Value, scratch: Value) -> Values:
-    rank, groups = job.layout.row_rank, job.word("short.groups")
-    outer = task // groups if rank > 1 else constant(0)
-    first_row = (task - outer * groups) * job.lanes
+    rank, outer, group = job.layout.row_rank, constant(0), task
+    if rank > 1:
+        rest, turn = job.divide(task, "short.turns")
+        outer, group = job.divide(rest, "short.groups")
+        outer = outer * job.word("short.turns") + turn
+    first_row = group * job.lanes
     last_lane = minimum(job.word(f"work.row{rank - 1}") - first_row, job.lanes) - 1
     return job.open_row([*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch)
 
