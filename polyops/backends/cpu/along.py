@@ -8,7 +8,7 @@ through all three stages, or the threads share a row's segments one stage at a t
 from typing import Any
 
 from polyops.backends.cpu.job import CpuJob
-from polyops.backends.cpu.schedules import EMIT, FINISH, MEASURE
+from polyops.backends.cpu.schedules.plans import EMIT, FINISH, MEASURE
 from polyops.backends.cpu.sizes import RECORD_BYTES
 from polyops.backends.cpu.steps import finish, has_output, has_sums, is_peaked, keep, recall, step, widen
 from polyops.backends.cpu.sweeps import add_up, blank, bounds, find_peak, write_out

@@ -48,7 +48,9 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
             for i in range(count):
                 summary = recall(job, summaries + i * size_of(job, summary), summary)
                 start, stop, end = bounds(job, summary, 0)
-                write_out(job, summary, start, stop, end, unscaled(job, summary), scratch + i * row_bytes + RECORD_BYTES)
+                write_out(
+                    job, summary, start, stop, end, unscaled(job, summary), scratch + i * row_bytes + RECORD_BYTES
+                )
         first += count
 
 

@@ -51,5 +51,8 @@ def split_task(job: CpuJob, task: Value) -> tuple[Value, Value]:
 @step
 def copy_output(job: CpuJob, row: Values, start: Value, end: Value, distance: Value) -> None:
     if job.out is not None and job.spec.repeats:
-        source, stride = job.address(job.out, row, job.column(start)), job.word(f"{job.out.name}.row{job.layout.row_rank - 1}")
+        source, stride = (
+            job.address(job.out, row, job.column(start)),
+            job.word(f"{job.out.name}.row{job.layout.row_rank - 1}"),
+        )
         machine.copy(source + distance * stride, source, (end - start) * job.out.itemsize)

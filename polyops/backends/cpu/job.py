@@ -4,7 +4,7 @@ import numpy as np
 from llvmlite import ir
 
 from polyops.backends.cpu import machine
-from polyops.backends.cpu.schedules import CpuSpec
+from polyops.backends.cpu.schedules.plans import CpuSpec
 from polyops.backends.job import Job
 from polyops.backends.spec import Access, Step
 from polyops.dtypes import INT64

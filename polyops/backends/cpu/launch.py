@@ -9,7 +9,8 @@ from polyops import threads
 from polyops.arrays import host_memory
 from polyops.arrays.library import Library
 from polyops.backends.cpu import loader, pool
-from polyops.backends.cpu.schedules import Pass, Plan, plan_for
+from polyops.backends.cpu.schedules import plan_for
+from polyops.backends.cpu.schedules.plans import Pass, Plan
 from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
 from polyops.dtypes import UINT8

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from polyops.backends.cpu import blocks, machine
 from polyops.backends.cpu.job import CpuJob
-from polyops.backends.cpu.schedules import CpuSpec
+from polyops.backends.cpu.schedules.plans import CpuSpec
 from polyops.backends.cpu.sizes import SHORT_ROW, VECTOR_BYTES
 from polyops.backends.cpu.steps import (
     add_terms,

@@ -142,5 +142,8 @@ def emit_overlapping(job: CpuJob, summary: Values, column: Value, weight_address
     It must go first: working in place, those lanes still hold the other vector's input.
     """
     if job.out is not None:
-        bits, present = output_bits(job, summary, column, weight_address), job.read_bits(job.out, summary, job.column(column))
+        bits, present = (
+            output_bits(job, summary, column, weight_address),
+            job.read_bits(job.out, summary, job.column(column)),
+        )
         job.write_bits(job.out, summary, job.column(column), where(from_lane(job, first_lane), bits, present))

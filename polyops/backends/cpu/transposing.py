@@ -10,12 +10,11 @@ import numpy as np
 from llvmlite import ir
 
 from polyops.backends.cpu import blocks, machine
-from polyops.backends.cpu.panels import WIDTH, WORDS_START, Move, PanelSpec
+from polyops.backends.cpu.schedules.panels import WIDTH, WORDS_START, Move, PanelSpec
 from polyops.backends.cpu.sizes import LINE_BYTES
 from polyops.backends.cpu.steps import inlined, step
 from polyops.dtypes import INT64
 from polyops.lanes import Value, Values, constant, when, where
-
 
 
 @inlined
@@ -129,7 +128,7 @@ def column_count(job: PanelJob, panel: Values) -> Value:
 @step
 def extents(job: PanelJob, panel: Values, which: Value) -> tuple[Value, ...]:
     """A move's sheets, rows and block; its operand's address, strides of sheets and columns, and item size."""
-    found = (constant(0),) * 7
+    found: tuple[Value, ...] = (constant(0),) * 7
     for i, move in enumerate(job.spec.moves):
         counts = panel[f"rows{_other(move)}"], panel[f"rows{move.dimension}"], move.block
         memory = panel[f"@{i}"], job.word(f"{i}.row{_other(move)}"), job.word(f"{i}.column"), move.itemsize

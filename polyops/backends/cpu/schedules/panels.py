@@ -42,7 +42,6 @@ class Panels(NamedTuple):
 
     spec: PanelSpec
     fixed: bytes
-    count: int
 
 
 def own_dimension(work: Work, walk: Walk) -> int | None:
@@ -138,7 +137,7 @@ class Cut:
                 block = block_for(walk.itemsize, self.fewest_rows(dimension))
                 moves.append(Move(walk.itemsize, walk.written, dimension, block))
         spec = PanelSpec(tuple(moves), len(self.rows), ("kernel", "shared_scratch", *words))
-        return Panels(spec, struct.pack(f"{len(words)}q", *words.values()), self.count)
+        return Panels(spec, struct.pack(f"{len(words)}q", *words.values()))
 
 
 def cut(work: Work, segment: int, threads: int) -> Cut:
