@@ -2,34 +2,9 @@
 
 from typing import Any
 
-from polyops.backends.cpu.steps import (
-    emit_overlapping,
-    has_output,
-    has_sums,
-    identity,
-    is_peaked,
-    keep,
-    lanes,
-    recall,
-    size_of,
-    step,
-    widen,
-)
-from polyops.backends.cpu.tiles import (
-    TileJob,
-    add_up,
-    column_of,
-    finish_rows,
-    lay_out,
-    peak_at,
-    raise_peaks,
-    row_at,
-    summary_at,
-    total_at,
-    weight_at,
-    write_band,
-)
-from polyops.lanes import Value, Values, where
+from polyops.backends.cpu.steps import has_output, has_sums, is_peaked, lanes, step
+from polyops.backends.cpu.tiles import TileJob, add_up, emit, finish_slot, raise_peaks, summary_of
+from polyops.lanes import Value, Values, minimum, where
 
 # Columns swept together: few enough streams for the prefetcher, and for one set of the cache.
 BAND = 8
@@ -37,70 +12,68 @@ BAND = 8
 
 def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
     width = lanes(job)
-    nothing, zeros = identity(job)
     for task in range(first_task, last_task):
-        outer, first_row, rows = open_tile(job, task)
-        slots = (rows + width - 1) // width
-        row = open_rows(job, outer, first_row)
-        columns = column_count(job, row)
-        tile = lay_out(job, scratch, row, slots, columns, size_of(job, row))
-        for slot in range(slots):  # the last ends with the tile, and may overlap the one before
-            keep(job, row_at(job, tile, slot), open_rows(job, outer, first_row + min(slot * width, rows - width)))
-            keep(job, peak_at(job, tile, slot), nothing)
-            keep(job, total_at(job, tile, slot), widen(job, zeros))
-
+        tile, row, rows, slots, columns = open_tile(job, task, scratch)
+        for slot in range(slots):
+            open_slot(job, tile, slot)
         if is_peaked(job):
-            raise_peaks(job, tile, row, slots, columns)
+            raise_peaks(job, tile, row, slots, columns, BAND)
         if has_sums(job):
-            add_up(job, tile, row, slots, columns)
-        summary = finish_rows(job, tile, row, slots)
+            add_up(job, tile, row, slots, columns, BAND)
+        slot = 0
+        while True:
+            summary = finish_slot(job, tile, slot, row)
+            slot += 1
+            if slot == slots:
+                break
 
         if has_output(job):
             shared_lanes = slots * width - rows
             for first in range(0, columns, BAND):
                 last = min(first + BAND, columns)
                 if shared_lanes:
-                    summary = recall(job, summary_at(job, tile, slots - 1, size_of(job, summary)), summary)
+                    summary = summary_of(job, tile, slots - 1, summary)
                     for turn in range(first, last):
-                        kept = weight_at(job, tile, slots - 1, turn)
-                        emit_overlapping(job, summary, column_of(job, tile, turn), kept, shared_lanes)
-                write_band(job, tile, summary, rows // width, first, last)
+                        emit_overlapping(job, tile, slots - 1, summary, turn, shared_lanes)
+                for slot in range(rows // width):
+                    summary = summary_of(job, tile, slot, summary)
+                    for turn in range(first, last):
+                        emit(job, tile, slot, summary, turn)
 
 
 class AcrossJob(TileJob):
-    band = BAND
-
-    def later(self, row: Values, column: Value) -> list[Value]:
-        """The input two bands on, which after this tile's last is the next tile's first."""
+    def later(self, row: Values, column: Value, written: bool) -> list[Value]:
+        """Two bands on, which after this tile's last is the next tile's first."""
         ahead = column + 2 * BAND
         wraps = ahead >= row.stop
         ahead, rows = where(wraps, ahead - row.stop + row.start, ahead), where(wraps, self.word("across.tile"), 0)
-        inputs = [operand for operand in self.streams() if self.spec.prefetches and not operand.written]
-        return [self.address(operand, row, self.column(ahead)) + rows * operand.itemsize for operand in inputs]
-
-    def later_output(self, row: Values, column: Value) -> list[Value]:
-        outputs = [operand for operand in self.streams() if self.spec.prefetches and operand.written]
-        return [self.address(operand, row, self.column(column + 2 * BAND)) for operand in outputs]
+        operands = [operand for operand in self.streams() if self.spec.prefetches and operand.written == written]
+        return [self.address(operand, row, self.column(ahead)) + rows * operand.itemsize for operand in operands]
 
 
 JOB = AcrossJob
 
 
 @step
-def open_tile(job: AcrossJob, task: Value) -> tuple[Value, Value, Value]:
-    """A task's outer index, first row and row count. The last tile takes in the remainder."""
-    tiles, tile = job.word("across.tiles"), job.word("across.tile")
-    outer = task // tiles
-    position = task - outer * tiles
-    all_rows = job.word(f"work.row{job.layout.row_rank - 1}")
-    return outer, position * tile, where(position + 1 == tiles, all_rows - position * tile, tile)
+def open_tile(job: AcrossJob, task: Value, scratch: Value) -> tuple[Any, ...]:
+    """A task's tile and first rows, and its counts of rows, slots and columns. The last takes in the remainder."""
+    outer, position = job.divide(task, "across.tiles")
+    first_row, rank = position * job.word("across.tile"), job.layout.row_rank
+    last = position + 1 == job.word("across.tiles")
+    rows = where(last, job.word(f"work.row{rank - 1}") - first_row, job.word("across.tile"))
+    place = (*job.coordinates(outer, "row", rank - 1), first_row)
+    row, slots = job.open_row(place), (rows + job.lanes - 1) // job.lanes
+    tile = job.lay_out(scratch, row, slots, row.stop - row.start)
+    return Values(tile, place=place, count=rows), row, rows, slots, row.stop - row.start
 
 
 @step
-def open_rows(job: AcrossJob, outer: Value, first_row: Value) -> Values:
-    return job.open_row([*job.coordinates(outer, "row", job.layout.row_rank - 1), first_row])
+def open_slot(job: AcrossJob, tile: Values, slot: Value) -> None:
+    """The last ends with the tile, and may overlap the one before."""
+    *outer, first_row = tile.place
+    job.open_slot(tile, slot, job.open_row([*outer, first_row + minimum(slot * job.lanes, tile.count - job.lanes)]))
 
 
 @step
-def column_count(job: AcrossJob, row: Values) -> Value:
-    return row.stop - row.start
+def emit_overlapping(job: AcrossJob, tile: Values, slot: Value, summary: Values, turn: Value, shared: Value) -> None:
+    job.write_from_lane(summary, job.column_at(tile, turn), job.weight_at(tile, slot, turn), shared)

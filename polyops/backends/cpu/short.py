@@ -13,18 +13,20 @@ from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.schedules.plans import CpuSpec
 from polyops.backends.cpu.sizes import SHORT_ROW, VECTOR_BYTES
 from polyops.backends.cpu.steps import (
-    add_terms,
-    emit,
     finish,
     has_output,
     has_sums,
     identity,
     is_peaked,
+    output_bits,
     plus,
     raise_peak,
     step,
+    weighed_terms,
 )
+from polyops.backends.job import add
 from polyops.backends.spec import Access, Step
+from polyops.formulas.base import Sums
 from polyops.lanes import Ramp, Value, Values, branch, constant, minimum
 
 RUN = 8  # additions to one accumulator before it is emptied into the next
@@ -141,6 +143,17 @@ def transpose_in(job: ShortJob, rows: Values, first: Value) -> None:
             columns = [CpuJob.read_bits(job, operand, rows, Ramp(first, i)) for i in range(block)]
         for i, column in enumerate(columns):
             machine.store(job.in_tile(operand, rows, first + i), column)
+
+
+@step
+def add_terms(job: ShortJob, rows: Values, column: Value, peak: Value, weight_address: Value, sums: Sums) -> Sums:
+    return add(sums, weighed_terms(job, job.at(rows, column), peak, weight_address))
+
+
+@step
+def emit(job: ShortJob, summary: Values, column: Value, weight_address: Value) -> None:
+    if job.out is not None:
+        job.write_bits(job.out, summary, job.column(column), output_bits(job, summary, column, weight_address))
 
 
 @step

@@ -7,11 +7,12 @@ from numba.core import datamodel
 
 from polyops.backends.cpu import machine
 from polyops.backends.cpu.job import CpuJob
+from polyops.backends.cpu.sizes import LINE_BYTES
 from polyops.backends.job import State, add
 from polyops.dtypes import BOOL, UINT8
 from polyops.formulas.base import Sums
 from polyops.formulas.stages import wide
-from polyops.lanes import Value, Values, constant, where
+from polyops.lanes import Value, Values, constant
 from polyops.lanes.bridge import flatten, step_decorator, unflatten
 from polyops.shapes import ceil_div
 
@@ -49,9 +50,13 @@ def plus(job: CpuJob, first: Sums, second: Sums) -> Sums:
     return add(first, second)
 
 
+def widened(sums: Sums) -> Sums:
+    return tuple(value.astype(wide(value.dtype)) for value in sums)
+
+
 @step
 def widen(job: CpuJob, sums: Sums) -> Sums:
-    return tuple(value.astype(wide(value.dtype)) for value in sums)
+    return widened(sums)
 
 
 @step
@@ -61,9 +66,11 @@ def finish(job: CpuJob, row: Values, peak: Value, sums: Sums) -> Values:
     return summary
 
 
-@step
-def raise_peak(job: CpuJob, row: Values, column: Value, peak: Value) -> Value:
+def raised_peak(job: CpuJob, row: Values, column: Value, peak: Value) -> Value:
     return job.formula.higher(job.key(job.at(row, column)), peak) if job.formula.peaked else peak
+
+
+raise_peak = step(raised_peak)
 
 
 def weighed_terms(job: CpuJob, at: Values, peak: Value, weight_address: Value) -> Sums:
@@ -96,20 +103,17 @@ def _field_bytes(leaf: Value) -> int:
     return ceil_div(leaf.dtype.itemsize * leaf.lanes, 8) * 8
 
 
-@step
-def size_of(job: CpuJob, values: Any) -> Value:
-    """The bytes that `keep` takes, in whole cache lines."""
-    return constant(ceil_div(sum(map(_field_bytes, flatten(values)[0])), 64) * 64)
+def bytes_of(values: Any) -> int:
+    """What `store` takes, in whole cache lines."""
+    return ceil_div(sum(map(_field_bytes, flatten(values)[0])), LINE_BYTES) * LINE_BYTES
 
 
-@step
-def keep(job: CpuJob, address: Value, values: Any) -> None:
+def store(address: Value, values: Any) -> None:
     for field, leaf in _fields(address, values):
         machine.store(field, leaf.astype(UINT8) if leaf.dtype == BOOL else leaf)
 
 
-@step
-def recall(job: CpuJob, address: Value, like: Any) -> Any:
+def loaded(address: Value, like: Any) -> Any:
     leaves = (
         machine.load(UINT8 if leaf.dtype == BOOL else leaf.dtype, field, leaf.lanes).astype(leaf.dtype).llvm
         for field, leaf in _fields(address, like)
@@ -117,33 +121,20 @@ def recall(job: CpuJob, address: Value, like: Any) -> Any:
     return unflatten(flatten(like)[1], leaves)
 
 
-# Steps for the kernels that hold a row per lane.
+@step
+def size_of(job: CpuJob, values: Any) -> Value:
+    return constant(bytes_of(values))
 
 
 @step
-def add_terms(job: CpuJob, row: Values, column: Value, peak: Value, weight_address: Value, sums: Sums) -> Sums:
-    return add(sums, weighed_terms(job, job.at(row, column), peak, weight_address))
+def keep(job: CpuJob, address: Value, values: Any) -> None:
+    store(address, values)
+
+
+@step
+def recall(job: CpuJob, address: Value, like: Any) -> Any:
+    return loaded(address, like)
 
 
 def output_bits(job: CpuJob, summary: Values, column: Value, weight_address: Value) -> Value:
     return job.output(Values(job.at(summary, column), **kept_weight(job, weight_address)))
-
-
-@step
-def emit(job: CpuJob, summary: Values, column: Value, weight_address: Value) -> None:
-    if job.out is not None:
-        job.write_bits(job.out, summary, job.column(column), output_bits(job, summary, column, weight_address))
-
-
-@step
-def emit_overlapping(job: CpuJob, summary: Values, column: Value, weight_address: Value, first_lane: Value) -> None:
-    """Writes a vector that overlaps another, leaving the lanes before `first_lane` as they are.
-
-    It must go first: working in place, those lanes still hold the other vector's input.
-    """
-    if job.out is not None:
-        bits, present = (
-            output_bits(job, summary, column, weight_address),
-            job.read_bits(job.out, summary, job.column(column)),
-        )
-        job.write_bits(job.out, summary, job.column(column), where(from_lane(job, first_lane), bits, present))

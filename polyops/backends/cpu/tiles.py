@@ -1,156 +1,146 @@
 """The passes over a tile of rows with a row per lane, in the order of memory, a band of columns at a time.
 
-Each vector of rows has a slot in scratch memory for its state between bands. A sweep takes `turns`, which start
-at the rows' first column and lie `job.column_step` columns apart.
+Each vector of rows has a slot in scratch memory for its state between bands. A pass takes `turns`, which start
+at the rows' first column and lie `job.column_step()` columns apart.
 """
 
 from typing import Any
 
-from polyops.backends.cpu import machine
+from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.sizes import SLOTS_BYTES, VECTOR_BYTES
-from polyops.backends.cpu.steps import (
-    add_terms,
-    emit,
-    finish,
-    identity,
-    inlined,
-    keep,
-    plus,
-    raise_peak,
-    recall,
-    size_of,
-    step,
-    widen,
-)
-from polyops.lanes import Value, Values, constant
+from polyops.backends.cpu.steps import bytes_of, inlined, loaded, step, store
+from polyops.backends.job import add
+from polyops.formulas.base import Sums
+from polyops.lanes import Value, Values, constant, where
+
+TOTAL_BYTES = 2 * VECTOR_BYTES  # a sum is kept in up to twice the width that it is taken in
+
+
+@inlined
+def raise_peaks(job: Any, tile: Any, row: Any, slots: int, turns: int, band: int) -> None:
+    for first in range(0, turns, band):
+        for slot in range(slots):
+            row, peak, _ = resume(job, tile, slot, row)
+            for turn in range(first, min(first + band, turns)):
+                peak = raise_peak(job, tile, row, turn, peak)
+            keep_peak(job, tile, slot, peak)
+
+
+@inlined
+def add_up(job: Any, tile: Any, row: Any, slots: int, turns: int, band: int) -> None:
+    for first in range(0, turns, band):
+        for slot in range(slots):
+            row, peak, sums = resume(job, tile, slot, row)
+            for turn in range(first, min(first + band, turns)):
+                sums = add_terms(job, tile, slot, row, turn, peak, sums)
+            add_to_total(job, tile, slot, sums)
 
 
 class TileJob(CpuJob):
-    band: int  # turns that a slot takes at once
-
-    @property
-    def total_size(self) -> int:
-        """Sums are kept in up to twice the width that they are taken in."""
-        return self.formula.sum_count * 2 * VECTOR_BYTES
-
     def column_step(self) -> Value:
         return constant(1)
 
-    def later(self, row: Values, column: Value) -> list[Value]:
-        """The addresses that a pass over the input should prefetch at a column."""
+    def later(self, row: Values, column: Value, written: bool) -> list[Value]:
+        """The addresses to prefetch at a column: of the output, or of the inputs."""
         raise NotImplementedError
 
-    def later_output(self, row: Values, column: Value) -> list[Value]:
-        raise NotImplementedError
+    def lay_out(self, scratch: Value, row: Values, slots: Value, turns: Value) -> Values:
+        """Where a tile's state is kept. Weights go slot by slot, so that they are read in order whatever its width."""
+        peaks = scratch + slots * bytes_of(row)
+        totals = peaks + slots * VECTOR_BYTES
+        summaries = totals + slots * (self.formula.sum_count * TOTAL_BYTES)
+        state = Values(rows=scratch, peaks=peaks, totals=totals, summaries=summaries)
+        return Values(state, weights=scratch + SLOTS_BYTES, slot_weights=(turns | 1) * VECTOR_BYTES, start=row.start)
 
+    def open_slot(self, tile: Values, slot: Value, row: Values) -> None:
+        nothing, zeros = self.identity(self.lanes)
+        store(tile.rows + slot * bytes_of(row), row)
+        store(self.peak_at(tile, slot), nothing)
+        store(self.total_at(tile, slot), steps.widened(zeros))
 
-@inlined
-def raise_peaks(job: Any, tile: Any, row: Any, slots: int, turns: int) -> None:
-    band, first = band_size(job), 0
-    while first < turns:
-        for slot in range(slots):
-            row, peak = recall(job, row_at(job, tile, slot), row), recall_peak(job, tile, slot)
-            for turn in range(first, min(first + band, turns)):
-                prefetch(job, row, column_of(job, tile, turn))
-                peak = raise_peak(job, row, column_of(job, tile, turn), peak)
-            keep(job, peak_at(job, tile, slot), peak)
-        first += band
+    def peak_at(self, tile: Values, slot: Value) -> Value:
+        return tile.peaks + slot * VECTOR_BYTES
 
+    def total_at(self, tile: Values, slot: Value) -> Value:
+        return tile.totals + slot * (self.formula.sum_count * TOTAL_BYTES)
 
-@inlined
-def add_up(job: Any, tile: Any, row: Any, slots: int, turns: int) -> None:
-    band, first, zeros = band_size(job), 0, identity(job)[1]
-    while first < turns:
-        for slot in range(slots):
-            row, peak, sums = recall(job, row_at(job, tile, slot), row), recall_peak(job, tile, slot), zeros
-            for turn in range(first, min(first + band, turns)):
-                prefetch(job, row, column_of(job, tile, turn))
-                sums = add_terms(job, row, column_of(job, tile, turn), peak, weight_at(job, tile, slot, turn), sums)
-            total = recall(job, total_at(job, tile, slot), widen(job, zeros))
-            keep(job, total_at(job, tile, slot), plus(job, total, sums))
-        first += band
+    def weight_at(self, tile: Values, slot: Value, turn: Value) -> Value:
+        return tile.weights + slot * tile.slot_weights + turn * VECTOR_BYTES
 
+    def column_at(self, tile: Values, turn: Value) -> Value:
+        return tile.start + turn * self.column_step()
 
-@inlined
-def finish_rows(job: Any, tile: Any, row: Any, slots: int) -> Any:
-    """Keeps each slot's summary, and returns the last."""
-    slot, zeros = 0, identity(job)[1]
-    while True:
-        row, peak = recall(job, row_at(job, tile, slot), row), recall_peak(job, tile, slot)
-        summary = finish(job, row, peak, recall(job, total_at(job, tile, slot), widen(job, zeros)))
-        keep(job, summary_at(job, tile, slot, size_of(job, summary)), summary)
-        slot += 1
-        if slot == slots:
-            return summary
+    def peak(self, tile: Values, slot: Value) -> Value:
+        return machine.load(self.formula.dtype, self.peak_at(tile, slot), self.lanes)
 
+    def total(self, tile: Values, slot: Value) -> Sums:
+        return loaded(self.total_at(tile, slot), steps.widened(self.identity(self.lanes)[1]))
 
-@inlined
-def write_band(job: Any, tile: Any, summary: Any, slots: int, first: int, last: int) -> None:
-    for slot in range(slots):
-        summary = recall(job, summary_at(job, tile, slot, size_of(job, summary)), summary)
-        for turn in range(first, last):
-            prefetch_output(job, summary, column_of(job, tile, turn))
-            emit(job, summary, column_of(job, tile, turn), weight_at(job, tile, slot, turn))
+    def prefetch(self, row: Values, column: Value, written: bool = False) -> None:
+        for address in self.later(row, column, written):
+            machine.prefetch(address, written)
+
+    def write_from_lane(self, summary: Values, column: Value, weight_address: Value, first_lane: Value) -> None:
+        """Writes a vector that overlaps another, leaving the lanes before `first_lane` as they are.
+
+        It must go first: working in place, those lanes still hold the other vector's input.
+        """
+        if self.out is not None:
+            bits = steps.output_bits(self, summary, column, weight_address)
+            present = self.read_bits(self.out, summary, self.column(column))
+            bits = where(steps.from_lane(self, first_lane), bits, present)
+            self.write_bits(self.out, summary, self.column(column), bits)
 
 
 @step
-def band_size(job: TileJob) -> Value:
-    return constant(job.band)
+def resume(job: TileJob, tile: Values, slot: Value, like: Values) -> tuple[Values, Value, Sums]:
+    """A slot's row and peak, and sums to start a band with."""
+    return loaded(tile.rows + slot * bytes_of(like), like), job.peak(tile, slot), job.identity(job.lanes)[1]
 
 
 @step
-def lay_out(job: TileJob, scratch: Value, row: Values, slots: Value, turns: Value, row_size: Value) -> Values:
-    """Where a tile's state is kept. Weights go slot by slot, so that they are read in order whatever its width."""
-    peaks = scratch + slots * row_size
-    totals = peaks + slots * VECTOR_BYTES
-    areas = Values(rows=scratch, peaks=peaks, totals=totals, summaries=totals + slots * job.total_size)
-    weights = Values(weights=scratch + SLOTS_BYTES, slot_weights=(turns | 1) * VECTOR_BYTES)
-    return Values(areas, **weights, row_size=row_size, start=row.start)
+def raise_peak(job: TileJob, tile: Values, row: Values, turn: Value, peak: Value) -> Value:
+    job.prefetch(row, job.column_at(tile, turn))
+    return steps.raised_peak(job, row, job.column_at(tile, turn), peak)
 
 
 @step
-def column_of(job: TileJob, tile: Values, turn: Value) -> Value:
-    return tile.start + turn * job.column_step()
+def keep_peak(job: TileJob, tile: Values, slot: Value, peak: Value) -> None:
+    store(job.peak_at(tile, slot), peak)
 
 
 @step
-def row_at(job: TileJob, tile: Values, slot: Value) -> Value:
-    return tile.rows + slot * tile.row_size
+def add_terms(job: TileJob, tile: Values, slot: Value, row: Values, turn: Value, peak: Value, sums: Sums) -> Sums:
+    column = job.column_at(tile, turn)
+    job.prefetch(row, column)
+    return add(sums, steps.weighed_terms(job, job.at(row, column), peak, job.weight_at(tile, slot, turn)))
 
 
 @step
-def peak_at(job: TileJob, tile: Values, slot: Value) -> Value:
-    return tile.peaks + slot * VECTOR_BYTES
+def add_to_total(job: TileJob, tile: Values, slot: Value, sums: Sums) -> None:
+    store(job.total_at(tile, slot), add(job.total(tile, slot), sums))
 
 
 @step
-def recall_peak(job: TileJob, tile: Values, slot: Value) -> Value:
-    return machine.load(job.formula.dtype, tile.peaks + slot * VECTOR_BYTES, job.lanes)
+def finish_slot(job: TileJob, tile: Values, slot: Value, like: Values) -> Values:
+    row = loaded(tile.rows + slot * bytes_of(like), like)
+    summary = job.summarise(row, (job.peak(tile, slot), job.total(tile, slot)))
+    job.write_results(summary)
+    if job.out is not None:
+        store(tile.summaries + slot * bytes_of(summary), summary)
+    return summary
 
 
 @step
-def total_at(job: TileJob, tile: Values, slot: Value) -> Value:
-    return tile.totals + slot * job.total_size
+def summary_of(job: TileJob, tile: Values, slot: Value, like: Values) -> Values:
+    return loaded(tile.summaries + slot * bytes_of(like), like)
 
 
 @step
-def summary_at(job: TileJob, tile: Values, slot: Value, size: Value) -> Value:
-    return tile.summaries + slot * size
-
-
-@step
-def weight_at(job: TileJob, tile: Values, slot: Value, turn: Value) -> Value:
-    return tile.weights + slot * tile.slot_weights + turn * VECTOR_BYTES
-
-
-@step
-def prefetch(job: TileJob, row: Values, column: Value) -> None:
-    for address in job.later(row, column):
-        machine.prefetch(address)
-
-
-@step
-def prefetch_output(job: TileJob, row: Values, column: Value) -> None:
-    for address in job.later_output(row, column):
-        machine.prefetch(address, for_writing=True)
+def emit(job: TileJob, tile: Values, slot: Value, summary: Values, turn: Value) -> None:
+    if job.out is not None:
+        column = job.column_at(tile, turn)
+        job.prefetch(summary, column, written=True)
+        bits = steps.output_bits(job, summary, column, job.weight_at(tile, slot, turn))
+        job.write_bits(job.out, summary, job.column(column), bits)

@@ -2,103 +2,93 @@
 
 Vectors run straight on through the columns. After a few, called a turn, the same rows are in the same lanes again.
 So each row is gathered in several lanes, which are folded after each pass. A task is all the rows abreast.
+The last turn, called the tail, ends with the rows and may overlap the one before.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
 from polyops.backends.cpu import machine, steps
-from polyops.backends.cpu.sizes import MOST_WOVEN, VECTOR_BYTES
-from polyops.backends.cpu.steps import (
-    emit_overlapping,
-    has_output,
-    has_sums,
-    identity,
-    inlined,
-    is_peaked,
-    keep,
-    lanes,
-    raise_peak,
-    recall,
-    size_of,
-    step,
-    widen,
-)
+from polyops.backends.cpu.sizes import MOST_WOVEN
+from polyops.backends.cpu.steps import has_output, has_sums, inlined, is_peaked, lanes, step, store
 from polyops.backends.cpu.tiles import (
+    TOTAL_BYTES,
     TileJob,
+    add_to_total,
     add_up,
-    finish_rows,
-    lay_out,
-    peak_at,
+    emit,
+    finish_slot,
     raise_peaks,
-    recall_peak,
-    row_at,
-    summary_at,
-    total_at,
-    weight_at,
-    write_band,
+    resume,
+    summary_of,
 )
 from polyops.backends.job import add
 from polyops.backends.spec import Access
 from polyops.formulas.base import Sums
-from polyops.lanes import Ramp, Value, Values, constant, where
-from polyops.lanes.bridge import flatten
+from polyops.lanes import Ramp, Value, Values, constant, maximum, when, where
 
 BAND = 16
-_RING_BYTES = 2 * MOST_WOVEN * 2 * VECTOR_BYTES  # one statistic of every slot, twice over
+_RING_BYTES = 2 * MOST_WOVEN * TOTAL_BYTES  # one statistic of every slot, twice over
 
 
 def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
-    width, zeros = lanes(job), identity(job)[1]
-    slots, abreast = sizes(job)
     for task in range(first_task, last_task):
-        row = open_slot(job, task, 0)
-        turns, tail, repeated = open_turns(job, row)  # one more ends with the rows, and may overlap the one before
-        tile = lay_out(job, scratch, row, slots, turns + 1, size_of(job, row))
+        tile, row, slots, finished, turns = open_tile(job, task, scratch)
         for slot in range(slots):
-            row = open_slot(job, task, slot)
-            keep(job, row_at(job, tile, slot), row)
-            keep(job, peak_at(job, tile, slot), raise_peak(job, row, tail, identity(job)[0]))
-
+            open_slot(job, tile, slot, task)
         if is_peaked(job):
-            raise_peaks(job, tile, row, slots, turns)
-            fold(job, tile, peak_at(job, tile, 0), identity(job)[0], slots, abreast)
+            raise_peaks(job, tile, row, slots, turns, BAND)
+            fold(job, tile, slots, False)
         if has_sums(job):
+            add_up(job, tile, row, slots, turns, BAND)
             for slot in range(slots):
-                row, kept = recall(job, row_at(job, tile, slot), row), weight_at(job, tile, slot, turns)
-                sums = tail_terms(job, row, tail, recall_peak(job, tile, slot), kept, max(repeated - slot * width, 0))
-                keep(job, total_at(job, tile, slot), widen(job, sums))
-            add_up(job, tile, row, slots, turns)
-            fold(job, tile, total_at(job, tile, 0), widen(job, zeros), slots, abreast)
-        summary = finish_rows(job, tile, row, slots if has_output(job) else (abreast + width - 1) // width)
+                row, peak, _ = resume(job, tile, slot, row)
+                add_to_total(job, tile, slot, tail_terms(job, tile, slot, row, peak))
+            fold(job, tile, slots, True)
+        slot = 0
+        while True:
+            summary = finish_slot(job, tile, slot, row)
+            slot += 1
+            if slot == finished:
+                break
 
         if has_output(job):
             for slot in range(slots):
-                summary = recall(job, summary_at(job, tile, slot, size_of(job, summary)), summary)
-                emit_overlapping(job, summary, tail, weight_at(job, tile, slot, turns), max(repeated - slot * width, 0))
+                emit_tail(job, tile, slot, summary_of(job, tile, slot, summary))
             for first in range(0, turns, BAND):
-                write_band(job, tile, summary, slots, first, min(first + BAND, turns))
+                for slot in range(slots):
+                    summary = summary_of(job, tile, slot, summary)
+                    for turn in range(first, min(first + BAND, turns)):
+                        emit(job, tile, slot, summary, turn)
 
 
 @inlined
-def fold(job: Any, tile: Any, first: int, state: Any, slots: int, abreast: int) -> None:
-    """Gives each lane its whole row's state, by joining it with the lane half a turn on, then a quarter, and so on."""
-    distance, size = slots * lanes(job) // 2, state_size(job, state)
-    while distance >= abreast:
+def fold(job: Any, tile: Any, slots: int, of_sums: bool) -> None:
+    """Gives each lane its whole row's peak or sums: it joins the lane half a turn on, then a quarter, and so on."""
+    distance = slots * lanes(job) // 2
+    while distance >= abreast(job):
         for slot in range(slots):
-            put_in_ring(job, tile, slot, recall(job, first + slot * size, state))
+            put_in_rings(job, tile, slot, of_sums)
         for slot in range(slots):
-            keep(job, first + slot * size, joined(job, tile, slot, distance, recall(job, first + slot * size, state)))
+            join(job, tile, slot, distance, of_sums)
         distance //= 2
 
 
 class WovenJob(TileJob):
     """A slot's addresses are those of its first lane, as if the rows abreast went on past their number."""
 
-    band = BAND
+    @property
+    def abreast(self) -> Value:
+        return self.word(f"work.row{self.layout.row_rank - 1}")
 
     def column_step(self) -> Value:
         return self.word("woven.columns")
+
+    def open_rows(self, task: Value, slot: Value) -> Values:
+        lane = constant(range(self.lanes))
+        columns_on = (slot * self.lanes + lane) * self.word("woven.inverse") >> 20  # x86 cannot divide integer vectors
+        place = [*self.coordinates(task, "row", self.layout.row_rank - 1), slot * self.lanes]
+        return self.open_row(place, columns_on=columns_on, rows_on=lane - columns_on * self.abreast)
 
     def lane_addresses(self, operand: Access, row: Values, column: Ramp | None) -> Iterator[Value]:
         first, stride = self.address(operand, row, column), self.word(f"{operand.name}.row{self.layout.row_rank - 1}")
@@ -108,73 +98,72 @@ class WovenJob(TileJob):
         index = self.address(operand, row, column)
         return index if column is None else index + row.columns_on * self.word(f"{operand.name}.column0")
 
-    def _a_band_on(self, row: Values, column: Value, written: bool) -> list[Value]:
+    def later(self, row: Values, column: Value, written: bool) -> list[Value]:
         ahead = self.column(column + BAND * self.column_step())
         return [self.address(operand, row, ahead) for operand in self.streams() if operand.written == written]
 
-    def later(self, row: Values, column: Value) -> list[Value]:
-        return self._a_band_on(row, column, False)
-
-    def later_output(self, row: Values, column: Value) -> list[Value]:
-        return self._a_band_on(row, column, True)
+    def first_new_lane(self, tile: Values, slot: Value) -> Value:
+        """In the tail, the first of a slot's lanes that no other turn covers."""
+        return maximum((self.column_at(tile, tile.turns) - tile.tail) * self.abreast - slot * self.lanes, 0)
 
 
 JOB = WovenJob
 
 
-def _abreast(job: WovenJob) -> Value:
-    return job.word(f"work.row{job.layout.row_rank - 1}")
+@step
+def abreast(job: WovenJob) -> Value:
+    return job.abreast
 
 
 @step
-def sizes(job: WovenJob) -> tuple[Value, Value]:
-    return job.word("woven.slots"), _abreast(job)
+def open_tile(job: WovenJob, task: Value, scratch: Value) -> tuple[Any, ...]:
+    """A task's tile and first rows, and its counts of slots, of those that need finishing, and of turns."""
+    row, slots = job.open_rows(task, constant(0)), job.word("woven.slots")
+    turns = (row.stop - row.start - 1) // job.column_step()  # before the tail
+    tile = Values(job.lay_out(scratch, row, slots, turns + 1), turns=turns, tail=row.stop - job.column_step())
+    return tile, row, slots, slots if job.out else (job.abreast + job.lanes - 1) // job.lanes, turns
 
 
 @step
-def open_slot(job: WovenJob, task: Value, slot: Value) -> Values:
-    lane = constant(range(job.lanes))
-    columns_on = (slot * job.lanes + lane) * job.word("woven.inverse") >> 20  # x86 cannot divide vectors of integers
-    place = [*job.coordinates(task, "row", job.layout.row_rank - 1), slot * job.lanes]
-    return job.open_row(place, columns_on=columns_on, rows_on=lane - columns_on * _abreast(job))
+def open_slot(job: WovenJob, tile: Values, slot: Value, task: Value) -> None:
+    row = job.open_rows(task, slot)
+    job.open_slot(tile, slot, row)
+    store(job.peak_at(tile, slot), steps.raised_peak(job, row, tile.tail, job.peak(tile, slot)))
 
 
 @step
-def open_turns(job: WovenJob, row: Values) -> tuple[Value, Value, Value]:
-    """The turns before the last, the last one's first column, and how many of its elements they cover."""
-    turns, tail = (row.stop - row.start - 1) // job.column_step(), row.stop - job.column_step()
-    return turns, tail, (row.start + turns * job.column_step() - tail) * _abreast(job)
+def tail_terms(job: WovenJob, tile: Values, slot: Value, row: Values, peak: Value) -> Sums:
+    terms = steps.weighed_terms(job, job.at(row, tile.tail), peak, job.weight_at(tile, slot, tile.turns))
+    return tuple(where(steps.from_lane(job, job.first_new_lane(tile, slot)), term, 0) for term in terms)
 
 
 @step
-def tail_terms(job: WovenJob, row: Values, tail: Value, peak: Value, weight_address: Value, first_lane: Value) -> Sums:
-    terms = steps.weighed_terms(job, job.at(row, tail), peak, weight_address)
-    return tuple(where(steps.from_lane(job, first_lane), term, 0) for term in terms)
+def emit_tail(job: WovenJob, tile: Values, slot: Value, summary: Values) -> None:
+    job.write_from_lane(summary, tile.tail, job.weight_at(tile, slot, tile.turns), job.first_new_lane(tile, slot))
+
+
+def _in_ring(tile: Values, ring: int, lane: Value, like: Value) -> Value:
+    """A ring has one statistic of every lane of a turn, twice over. The rings lie where the summaries will."""
+    return tile.summaries + ring * _RING_BYTES + lane * like.dtype.itemsize
 
 
 @step
-def state_size(job: WovenJob, state: Value | Sums) -> Value:
-    return constant(VECTOR_BYTES if isinstance(state, Value) else job.total_size)
-
-
-def _in_ring(tile: Values, position: int, lane: Value, like: Value) -> Value:
-    """The rings lie where the summaries will."""
-    return tile.summaries + position * _RING_BYTES + lane * like.dtype.itemsize
-
-
-@step
-def put_in_ring(job: WovenJob, tile: Values, slot: Value, state: Value | Sums) -> None:
-    for position, value in enumerate(flatten(state)[0]):
-        for place in (slot, slot + job.word("woven.slots")):
-            machine.store(_in_ring(tile, position, place * job.lanes, value), value)
+def put_in_rings(job: WovenJob, tile: Values, slot: Value, of_sums: Value) -> None:
+    for ring, value in enumerate((job.peak(tile, slot), *job.total(tile, slot))):
+        with when(of_sums == (ring > 0)):
+            for place in (slot, slot + job.word("woven.slots")):
+                machine.store(_in_ring(tile, ring, place * job.lanes, value), value)
 
 
 @step
-def joined(job: WovenJob, tile: Values, slot: Value, distance: Value, state: Value | Sums) -> Value | Sums:
-    others = tuple(
-        machine.load(value.dtype, _in_ring(tile, position, slot * job.lanes + distance, value), job.lanes)
-        for position, value in enumerate(flatten(state)[0])
+def join(job: WovenJob, tile: Values, slot: Value, distance: Value, of_sums: Value) -> None:
+    own = job.peak(tile, slot), *job.total(tile, slot)
+    peak, *sums = (
+        machine.load(value.dtype, _in_ring(tile, ring, slot * job.lanes + distance, value), job.lanes)
+        for ring, value in enumerate(own)
     )
-    if isinstance(state, Value):
-        return job.formula.higher(state, others[0]) if job.formula.peaked else state
-    return add(state, others)
+    with when(of_sums):
+        store(job.total_at(tile, slot), add(own[1:], tuple(sums)))
+    if job.formula.peaked:
+        with when(~of_sums):
+            store(job.peak_at(tile, slot), job.formula.higher(own[0], peak))
