@@ -36,6 +36,8 @@ def plan_for(work: Work, threads: int) -> Plan:
     if work.length < _shortest_along(work, transposable):
         fills_lanes = _lies_across(work) and work.rows[-1] >= lanes_of(work) and work.length > 0
         return across.plan(work, threads) if fills_lanes else short.plan(work)
-    if work.across and work.rows[-1] >= _FEWEST_ABREAST and (_lies_across(work) or not transposable):
+    # A vector that is partly empty costs little in a plain sum.
+    fills_lanes = work.rows[-1] >= lanes_of(work) or not (work.emits or work.formula.weighs)
+    if work.across and work.rows[-1] >= _FEWEST_ABREAST and (not transposable or (fills_lanes and _lies_across(work))):
         return across.plan(work, threads)
     return along.plan_on_panels(work, threads) if transposable else along.plan(work, threads)
