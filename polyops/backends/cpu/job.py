@@ -30,6 +30,10 @@ class CpuJob(Job):
     def put(self, address: Value, bits: Value, live: Value | None) -> None:
         machine.store(address, bits)
 
+    def divide(self, index: Value, word: str) -> tuple[Value, Value]:
+        quotient, remainder = super().divide(index, word)
+        return machine.settled(quotient), machine.settled(remainder)
+
     def _lies_whole(self, operand: Access, row: Values, column: Ramp | None) -> Value | None:
         """Whether these lanes are side by side, for an operand where that varies from vector to vector."""
         if operand.lane_step is Step.RUNS and column is not None:

@@ -56,6 +56,12 @@ def load_unchanging(address: Value) -> Value:
     return word
 
 
+def settled(index: Value) -> Value:
+    """The same index, but LLVM no longer knows how it was found, and so cannot find it again inside a loop."""
+    signature = ir.FunctionType(index.llvm.type, [index.llvm.type])
+    return index.like(builder().asm(signature, "", "=r,0", [index.llvm], side_effect=False))
+
+
 def store(address: Value, value: Value) -> None:
     builder().store(value.llvm, pointer(address, value.llvm.type), align=1)
 
