@@ -1,5 +1,7 @@
 """16-bit floats in integer arithmetic, for processors without instructions for them."""
 
+import math
+
 from polyops.dtypes import FLOAT32, UINT16, UINT32
 from polyops.lanes.value import Value, minimum, where
 
@@ -10,8 +12,8 @@ def widen_bfloat16(bits: Value) -> Value:
 
 def round_to_bfloat16(value: Value) -> Value:
     """The bits of the nearest, ties to even."""
-    bits = value.view(UINT32)
-    return where(value.is_nan(), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(UINT16)
+    bits = where(value.is_nan(), math.nan, value).view(UINT32)  # a payload could carry into the sign
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(UINT16)
 
 
 def widen_float16(bits: Value) -> Value:
