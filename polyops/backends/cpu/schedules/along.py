@@ -40,7 +40,7 @@ def _lanes(work: Work) -> int:
     # Two exponentials under way hide each other's latency, if registers and the row's length allow.
     lanes = lanes_of(work) * (2 if formula.weighs and formula.sum_count <= 2 and long else 1)
     if formula.wants_runs:  # eight lanes share a block of random bits, and blocks should fill vectors too
-        lanes = 64 if long or not formula.reduces else 32
+        lanes = 2 * lanes_of(work) if formula.reduces else 64
     return min(lanes, 1 << work.length.bit_length() - 1)
 
 
