@@ -88,7 +88,8 @@ class Loss:
         """The mean's divisor, computed where the labels live and left there."""
         if self.reduction != "mean":
             return None
-        return dispatch(self.divisor_request(), (self.labels, self.weight), None)
+        divisor = dispatch(self.divisor_request(), (self.labels, self.weight), None)
+        return np.asarray(divisor) if isinstance(divisor, np.generic) else divisor  # converted once for all its uses
 
     def divisor_request(self) -> tuple[Any, ...]:
         with naming(self.op):
