@@ -1,6 +1,7 @@
 """Times polyops beside the installed peers and a plain copy: `python -m benchmarks --device cuda`."""
 
 import argparse
+import faulthandler
 import functools
 import importlib.metadata
 import json
@@ -44,6 +45,7 @@ def arguments():
 
 
 def main():
+    faulthandler.enable()  # six libraries' native code runs here, and a crash should say whose it was
     options = arguments()
     device, path = options.device, options.json or Path("results", f"{options.device}.json")
     names = runner.installed(runner.PEERS[device] if options.peers is None else options.peers)
