@@ -138,8 +138,8 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
         from polyops.testing.parity import placer
         buffer, rng = placer({any_backend.device!r})(np.zeros(1 << 20, np.float32)), np.random.default_rng(0)
 
-        def used(calls):
-            for rows, length in rng.integers(1, 300, (calls, 2)).tolist():
+        def used(shapes):
+            for rows, length in shapes:
                 ops.softmax(buffer[: rows * length].reshape(rows, length), **{any_backend.keywords})
             gc.collect()
             pool = None if isinstance(buffer, np.ndarray) else __import__("cupy").get_default_memory_pool()
@@ -147,8 +147,10 @@ def test_no_growth_over_a_hundred_thousand_calls(any_backend):
             host = int(re.search("VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1]) * 1024
             return np.array([host, pool.total_bytes() if pool else 0])
 
-        early = used(20_000)
-        print(*used(100_000) - early)
+        shapes = rng.integers(1, 300, (120_000, 2)).tolist()
+        # Compiling takes memory once, and the rarest shapes have kernels of their own.
+        early = used([(rows, length) for rows in (1, 2, 299) for length in range(1, 300)] + shapes[:20_000])
+        print(*used(shapes[20_000:]) - early)
     """).split()
     assert int(host) < 8 << 20, f"the process grew by {host} bytes"
     assert int(device) < 2 << 20, f"CuPy's pool grew by {device} bytes"
