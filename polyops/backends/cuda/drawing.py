@@ -1,4 +1,4 @@
-"""Draws a chunk's dropout pattern, once for all passes and with no random bits wasted.
+"""Draws a chunk's dropout pattern, once for all passes and with few random bits wasted.
 
 The generator gives eight consecutive positions at a time, from a multiple of eight: an octet. A thread's own
 columns seldom are one. So the threads of a warp take the chunk's octets in turn, shift them to where the
