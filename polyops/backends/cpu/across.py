@@ -3,7 +3,7 @@
 from typing import Any
 
 from polyops.backends.cpu.steps import has_output, has_sums, is_peaked, lanes, step
-from polyops.backends.cpu.tiles import TileJob, add_up, emit, finish_slot, raise_peaks, summary_of
+from polyops.backends.cpu.tiles import TileJob, add_up, emit, finish_slots, raise_peaks, summary_of
 from polyops.lanes import Value, Values, minimum, where
 
 # Columns swept together: few enough streams for the prefetcher, and for one set of the cache.
@@ -20,12 +20,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
             raise_peaks(job, tile, row, slots, columns, BAND)
         if has_sums(job):
             add_up(job, tile, row, slots, columns, BAND)
-        slot = 0
-        while True:
-            summary = finish_slot(job, tile, slot, row)
-            slot += 1
-            if slot == slots:
-                break
+        summary = finish_slots(job, tile, row, slots)
 
         if has_output(job):
             shared_lanes = slots * width - rows

@@ -37,6 +37,17 @@ def add_up(job: Any, tile: Any, row: Any, slots: int, turns: int, band: int) -> 
             add_to_total(job, tile, slot, sums)
 
 
+@inlined
+def finish_slots(job: Any, tile: Any, row: Any, slots: int) -> Any:
+    """Returns the last summary, from which `summary_of` knows the form of the others. There is always one."""
+    slot = 0
+    while True:
+        summary = finish_slot(job, tile, slot, row)
+        slot += 1
+        if slot == slots:
+            return summary
+
+
 class TileJob(CpuJob):
     def column_step(self) -> Value:
         return constant(1)

@@ -17,7 +17,7 @@ from polyops.backends.cpu.tiles import (
     add_to_total,
     add_up,
     emit,
-    finish_slot,
+    finish_slots,
     raise_peaks,
     resume,
     summary_of,
@@ -45,12 +45,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
                 row, peak, _ = resume(job, tile, slot, row)
                 add_to_total(job, tile, slot, tail_terms(job, tile, slot, row, peak))
             fold(job, tile, slots, True)
-        slot = 0
-        while True:
-            summary = finish_slot(job, tile, slot, row)
-            slot += 1
-            if slot == finished:
-                break
+        summary = finish_slots(job, tile, row, finished)
 
         if has_output(job):
             for slot in range(slots):
