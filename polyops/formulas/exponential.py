@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from polyops.formulas.base import Formula, Index, Sums, column_index
-from polyops.lanes import LOG2E, Value, Values, constant, exp2, log1p, where
+from polyops.lanes import LOG2E, Value, Values, constant, exp2, fma, log1p, where
 from polyops.problem import Problem
 
 
@@ -90,7 +90,7 @@ class Logarithmic(Exponential):
 
     def excess(self, peak: Value, sums: Sums) -> Value:
         """The sum of the weights, less 1. NaN where probabilities are undefined."""
-        return where(abs(peak) < math.inf, sums[0] + (sums[1] - 1), math.nan)
+        return fma(peak, 0, sums[0] + (sums[1] - 1))  # an infinite peak times 0 is NaN
 
     def log_total(self, peak: Value, sums: Sums) -> Value:
         return log1p(self.excess(peak, sums))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from polyops.formulas.base import Sums
 from polyops.formulas.exponential import Exponential, Logarithmic, Masked
-from polyops.lanes import LOG2E, Value, Values, exp2, fma, log1p, where
+from polyops.lanes import LOG2E, Value, Values, constant, exp2, fma, log1p, where
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,8 @@ class Softmax(Exponential):
         return sums[0] * self.weight(row, old, new), *sums[1:]
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
-        return {"inverse": self.unless_empty(row, sums, sums[0].reciprocal())}
+        inverse = sums[0].reciprocal() if self.peaked else 1 / sums[0]  # with no peak, the sum may be of any size
+        return {"inverse": self.unless_empty(row, sums, inverse)}
 
     def output(self, at: Values) -> Value:
         return self.kept(at, at.weight * at.inverse, 0)
@@ -53,12 +54,12 @@ class LogSoftmax(Logarithmic):
 @dataclass(frozen=True)
 class LogSumExp(Logarithmic):
     def terms(self, at: Values, peak: Value) -> Sums:
-        rest, peaks = super().terms(at, peak)
-        return where(self.key(at) == peak, 0, rest), peaks  # +inf weighs NaN, and here must not spread it
+        is_peak = self.key(at) == peak  # +inf weighs NaN, and here must not spread it
+        return where(is_peak, 0, at.weight), where(is_peak, constant(1, self.dtype), 0)
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:
         rest, peaks = sums
-        return {"result": peak + log1p(rest + where(peaks == 0, 0, peaks - 1))}
+        return {"result": peak + log1p(rest + (peaks - 1))}
 
 
 @dataclass(frozen=True)

@@ -47,17 +47,22 @@ def exp2(x: Value, factor: Value | float, may_overflow: bool = False) -> Value:
     return target().polynomial(remainder, _exp2_coefficients(_EXP2_DEGREE[x.dtype])) * scale
 
 
+def _small_log1p(x: Value) -> Value:
+    ratio = x * (x + 2).reciprocal()
+    return ratio * target().polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[x.dtype])])
+
+
 def log1p(x: Value) -> Value:
     """log(1 + x), with full relative precision near 0. 1 + x must not be subnormal."""
     dtype, mantissa_bits = x.dtype, np.finfo(x.dtype).nmant
     whole = x + 1
+    if (log2 := target().hardware_log2(whole)) is not None:
+        return where((x > -0.4) & (x < 0.75), _small_log1p(x), log2 * LN2)
     bits = whole.view(_SIGNED_BITS[dtype])
     root_half = int(np.array(math.sqrt(0.5), dtype).view(bits.dtype))
     exponent = (bits - root_half) >> mantissa_bits
     fraction = (bits - (exponent << mantissa_bits)).view(dtype) - 1
     fraction = where(exponent == 0, x, fraction)  # x still has the digits that adding 1 lost
-    ratio = fraction * (fraction + 2).reciprocal()
-    series = target().polynomial(ratio * ratio, [2 / (2 * k + 1) for k in range(_ATANH_TERMS[dtype])])
-    result = fma(exponent.astype(INT32).astype(dtype), LN2, series * ratio)
+    result = fma(exponent.astype(INT32).astype(dtype), LN2, _small_log1p(fraction))
     special = where(whole == 0, -math.inf, where(whole < 0, math.nan, whole))
     return where((whole > 0) & (whole < math.inf), result, special)

@@ -25,12 +25,15 @@ class Target(Protocol):
     def maximum(self, a: Value, b: Value, keep_nan: bool) -> Value: ...
 
     def reciprocal(self, value: Value) -> Value:
-        """Within one unit in the last place, and exact for a power of two."""
+        """Within one unit in the last place, and exact for a power of two. A subnormal may count as 0."""
 
     def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         """The constant term comes first, and the count is even."""
 
     def hardware_exp2(self, x: Value, factor: Value | float) -> Value | None: ...
+
+    def hardware_log2(self, x: Value) -> Value | None:
+        """Near 1 its error is only small in absolute terms."""
 
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
         """The bits of a 16-bit float, as float32."""

@@ -96,7 +96,7 @@ class Value:
         raise TypeError("a Value is not known while compiling: use where() or branch()")
 
     def reciprocal(self) -> Value:
-        """Nearly `1 / self`, and on a GPU far quicker."""
+        """Nearly `1 / self`, and on a GPU far quicker. Neither it nor the result may be subnormal."""
         return target().reciprocal(self)
 
     def is_nan(self) -> Value:

@@ -107,6 +107,9 @@ class CpuTarget:
     def hardware_exp2(self, x: Value, factor: Value | float) -> None:
         return None
 
+    def hardware_log2(self, x: Value) -> None:
+        return None
+
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
         if dtype == BFLOAT16:
             return halves.widen_bfloat16(bits)

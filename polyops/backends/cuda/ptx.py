@@ -67,7 +67,7 @@ class CudaTarget:
         return where(a.is_nan() | b.is_nan(), math.nan, _lanewise(f"max.{_suffix(a)}", a, b))
 
     def reciprocal(self, value: Value) -> Value:
-        return _lanewise("rcp.approx.f32", value) if value.dtype == FLOAT32 else 1 / value
+        return _lanewise("rcp.approx.ftz.f32", value) if value.dtype == FLOAT32 else 1 / value
 
     def polynomial(self, x: Value, coefficients: Sequence[float]) -> Value:
         # An instruction reads one constant for nothing; a float64 literal would take two more to build.
@@ -76,6 +76,9 @@ class CudaTarget:
 
     def hardware_exp2(self, x: Value, factor: Value | float) -> Value | None:
         return _lanewise("ex2.approx.ftz.f32", x * factor) if x.dtype == FLOAT32 else None
+
+    def hardware_log2(self, x: Value) -> Value | None:
+        return _lanewise("lg2.approx.ftz.f32", x) if x.dtype == FLOAT32 else None
 
     def widen_half(self, bits: Value, dtype: np.dtype) -> Value:
         if dtype != BFLOAT16:
