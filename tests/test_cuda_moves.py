@@ -186,9 +186,11 @@ def test_rows_that_run_together_compile(axis, kernel, monkeypatch):
     assert launch.machine_code(grid.spec).split(b"\n", 1)[1].startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 641, 2**31 - 1, 2**32 + 1, 2**62 + 1])
-def test_multiplying_divides_any_index_exactly(size):
-    inverse, shift = grids.divisor_words(size)
-    last = (2**63 - 1) // size * size
-    for index in (0, size - 1, size, last - 1, last, 2**63 - 1):
-        assert (index << 1) * (inverse % 2**64) >> 64 >> shift == index // size
+@pytest.mark.parametrize("bits", [32, 64])
+def test_multiplying_divides_any_index_exactly(bits):
+    largest = 2 ** (bits - 1) - 1
+    for size in (1, 2, 3, 7, 641, 2 ** (bits // 2 - 1) - 1, 2 ** (bits // 2) + 1, 2 ** (bits - 2) + 1):
+        inverse, shift = grids.divisor_words(size, bits)
+        last = largest // size * size
+        for index in (0, size - 1, size, last - 1, last, largest):
+            assert (index << 1) * (inverse % 2**bits) >> bits >> shift == index // size

@@ -39,6 +39,7 @@ class Job:
         self.out = next((operand for operand in elements if operand.written), None)
         self.results = [operand for operand in layout.operands if operand.role is Role.ROW and operand.written]
         self._words = {name: (position, dtype) for position, (name, dtype) in enumerate(layout.words)}
+        _, self.index_dtype = self._words["work.length"]  # of sizes, strides and coordinates
 
     # Each device supplies these three.
 
@@ -71,8 +72,14 @@ class Job:
             found.append(coordinate)
         return [index, *reversed(found)][: stop - start]
 
-    def _offset(self, operand: Access, kind: str, coordinates: Sequence[Value]) -> Any:
-        return sum(c * self.word(f"{operand.name}.{kind}{d}") for d, c in enumerate(coordinates))
+    def stepped(self, address: Value, count: Value | int, stride: Value | int) -> Value:
+        """`address + count * stride`, where only the factors need fit in `index_dtype`."""
+        return address + (constant(0) + count) * stride
+
+    def _moved(self, address: Value, operand: Access, kind: str, coordinates: Sequence[Value]) -> Value:
+        for dimension, coordinate in enumerate(coordinates):
+            address = self.stepped(address, coordinate, self.word(f"{operand.name}.{kind}{dimension}"))
+        return address
 
     def address(self, operand: Access, row: Values, column: Ramp | None) -> Value:
         """Where the first lane's value lies."""
@@ -81,15 +88,12 @@ class Job:
             return address
         if self.layout.column_rank > 1:
             coordinates = self.coordinates(column.first, "column", self.layout.column_rank)
-            return address + self._offset(operand, "column", coordinates)
+            return self._moved(address, operand, "column", coordinates)
         unit = operand.column_step is Step.UNIT
         stride = operand.itemsize if unit else self.word(f"{operand.name}.column0")
-        return (
-            address
-            + column.base * stride
-            + column.slides * ((constant(0) + column.slide) * stride)
-            + column.offset * stride
-        )
+        for count in (column.base, column.slides and column.slides * column.slide, column.offset):
+            address = self.stepped(address, count, stride)
+        return address
 
     def lane_addresses(self, operand: Access, row: Values, column: Ramp | None) -> Iterator[Value]:
         if not self.layout.across:
@@ -99,7 +103,7 @@ class Job:
         stride = self.word(f"{operand.name}.row{self.layout.row_rank - 1}")
         # Lanes past the last row repeat it.
         lanes = (minimum(lane, row.last_lane) if "last_lane" in row else lane for lane in range(self.lanes))
-        return (first + stride * lane for lane in lanes)
+        return (self.stepped(first, lane, stride) for lane in lanes)
 
     # Loads and stores. `live` has one lane for the whole vector, or one for each value.
 
@@ -175,11 +179,11 @@ class Job:
         """Where a row's operands and columns lie. It reads no memory."""
         row = Values(extras)
         for operand in self.layout.operands:
-            origin = sum(self.word(name).view(INT64) for name in operand.address_words)
-            row["@" + operand.name] = origin + self._offset(operand, "row", coordinates)
+            origin = sum((self.word(name).view(INT64) for name in operand.address_words), constant(0))
+            row["@" + operand.name] = self._moved(origin, operand, "row", coordinates)
             if operand.role is Role.ROW and operand.dtype is None:
                 row[operand.name] = self._index(operand, row, None)
-        row["start"] = row.get("part_start", constant(0))
+        row["start"] = row.get("part_start", constant(0)).astype(self.index_dtype)
         row["stop"] = minimum(row.start + self.word("work.span"), self.word("work.length"))
         return row
 
@@ -200,8 +204,8 @@ class Job:
         source, column = self.inputs[0], row.pick - row["@column"]
         inside = (column >= row.start) & (column < row.stop)
         starts = concatenate(list(self.lane_addresses(source, row, None))) if self.layout.across else row["@x"]
-        offsets = where(inside, column, row.start) * self.word(f"{source.name}.column0")
-        return where(inside, self._look_up(source, starts + offsets), 0)
+        addresses = self.stepped(starts, where(inside, column, row.start), self.word(f"{source.name}.column0"))
+        return where(inside, self._look_up(source, addresses), 0)
 
     def load(self, row: Values, column: Ramp, live: Value | None = None) -> Values:
         """The bits of each input at `column`."""

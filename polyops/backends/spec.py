@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyops.backends.work import Walk, Work
-from polyops.dtypes import FLOAT32, FLOAT64, INT64, UINT64
+from polyops.dtypes import FLOAT32, FLOAT64, INT32, INT64, UINT64
 from polyops.formulas.base import Formula
 from polyops.problem import Role
 
-_WORD_FORMATS = {INT64: "q", UINT64: "Q", FLOAT32: "f4x", FLOAT64: "d"}
+_WORD_FORMATS = {INT32: "i4x", INT64: "q", UINT64: "Q", FLOAT32: "f4x", FLOAT64: "d"}
 
 
 class Step(enum.Enum):
@@ -96,18 +96,27 @@ def _access(walk: Walk, work: Work, lanes: int, loads_whole: Callable[[Walk], bo
     return Access(walk.name, walk.dtype, walk.read_as, walk.role, walk.written, address_words, lane_step, column_step)
 
 
-def bind(
-    work: Work, lanes: int, settings: Mapping[str, int], loads_whole: Callable[[Walk], bool] = lambda walk: True
-) -> Binding:
-    """`settings` are the schedule's own words. `loads_whole` says if a vector load suits an operand."""
-    numbers = {"work.length": work.length, "work.span": work.span, **settings}
+def dimensions(work: Work) -> dict[str, int]:
+    """The words that are the work's sizes and its operands' strides."""
+    numbers = {"work.length": work.length, "work.span": work.span}
     extents = {"work": (work.rows, work.columns)} | {walk.name: (walk.rows, walk.columns) for walk in work.walks}
     for name, (rows, columns) in extents.items():
         numbers |= {f"{name}.row{d}": value for d, value in enumerate(rows)}
         numbers |= {f"{name}.column{d}": value for d, value in enumerate(columns)}
-    numbers |= {f"{walk.name}.start": walk.start for walk in work.walks if walk.start is not None}
-    numbers |= {f"{walk.name}.repeats": walk.repeats for walk in work.walks if walk.repeats > 1}
-    fixed: dict[str, tuple[np.dtype, Any]] = {**work.constants, **{name: (INT64, n) for name, n in numbers.items()}}
+    return numbers | {f"{walk.name}.repeats": walk.repeats for walk in work.walks if walk.repeats > 1}
+
+
+def bind(
+    work: Work,
+    lanes: int,
+    settings: Mapping[str, int],
+    loads_whole: Callable[[Walk], bool] = lambda walk: True,
+    index_dtype: np.dtype = INT64,
+) -> Binding:
+    """`settings` are the schedule's own words. `loads_whole` says if a vector load suits an operand."""
+    fixed: dict[str, tuple[np.dtype, Any]] = dict(work.constants)
+    fixed |= {name: (index_dtype, number) for name, number in {**dimensions(work), **settings}.items()}
+    fixed |= {f"{walk.name}.start": (INT64, walk.start) for walk in work.walks if walk.start is not None}
     layout = Layout(
         work.formula,
         tuple(_access(walk, work, lanes, loads_whole) for walk in work.walks),

@@ -2,17 +2,20 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from polyops.backends.cuda.spec import ACCESS_BYTES, DISGUISED_USES, LINE_BYTES, WARP, CudaSpec, Team
 from polyops.backends.cuda.teams import Chip, Geometry, blocks
 from polyops.backends.cuda.teams.geometry import fitting_pieces
-from polyops.backends.spec import Binding, Step, bind
+from polyops.backends.spec import Binding, Step, bind, dimensions
 from polyops.backends.work import Walk, Work
+from polyops.dtypes import INT32, INT64
 from polyops.shapes import ceil_div
 
 _FEWEST_OVERLAPPED = 1 << 15  # elements: below this the host's time is what counts, and overlapping adds to it
+_NARROW_LIMIT = 1 << 28  # for sizes and strides in an int32, with room for the sums that kernels make of them
 _WOVEN_TURNS = 16  # for a thread
 
 
@@ -25,25 +28,29 @@ class Grid(NamedTuple):
     overlaps: bool  # it may start while the kernel before it ends
 
 
-def divisor_words(size: int) -> tuple[int, int]:
-    """The inverse, as the bits of an int64, and the shift with which `CudaJob.divide` multiplies.
+def divisor_words(size: int, bits: int) -> tuple[int, int]:
+    """The inverse, as a signed integer of that many bits, and the shift with which `CudaJob.divide` multiplies.
 
     A GPU has no instruction to divide.
     """
     shift = max(size - 1, 0).bit_length()
-    return ceil_div(1 << 63 + shift, max(size, 1)) - (1 << 64), shift
+    return ceil_div(1 << bits - 1 + shift, max(size, 1)) - (1 << bits), shift
 
 
-def _words(work: Work, divisors: dict[str, int], **settings: int) -> dict[str, int]:
-    """The schedule's own arguments, and what it takes to divide by `divisors` and by the work's sizes."""
+def _bound(
+    work: Work, lanes: int, loads_whole: Callable[[Walk], bool], divisors: dict[str, int], **settings: int
+) -> Binding:
+    """With the schedule's own words, and what it takes to divide by `divisors` and by the work's sizes."""
     words = {f"team.{name}": value for name, value in (settings | divisors).items()}
+    # A GPU takes two to four instructions for each one on an int64.
+    index_dtype = INT32 if max(map(abs, (dimensions(work) | words).values())) < _NARROW_LIMIT else INT64
     sizes = {f"team.{name}": size for name, size in divisors.items()}
     sizes |= {f"{walk.name}.repeats": walk.repeats for walk in work.walks if walk.repeats > 1}
     for kind, shape in (("row", work.rows), ("column", work.columns)):
         sizes |= {f"work.{kind}{dimension}": size for dimension, size in enumerate(shape)}
     for word, size in sizes.items():
-        words[f"{word}.inverse"], words[f"{word}.shift"] = divisor_words(size)
-    return words
+        words[f"{word}.inverse"], words[f"{word}.shift"] = divisor_words(size, 8 * index_dtype.itemsize)
+    return bind(work, lanes, words, loads_whole, index_dtype)
 
 
 def _loads_whole(work: Work, geometry: Geometry, misaligned: frozenset[str], walk: Walk) -> bool:
@@ -71,8 +78,10 @@ def of_teams(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[s
     count = apart * ceil_div(vectors, team.width)
     clusters = ceil_div(count, in_block * team.turns)
     distance = 0 if crossed else blocks.prefetch_distance(work, geometry, clusters)
-    words = _words(
+    binding = _bound(
         work,
+        geometry.lanes,
+        functools.partial(_loads_whole, work, geometry, misaligned),
         {"abreast": abreast},
         count=count,
         vectors=vectors,
@@ -83,7 +92,6 @@ def of_teams(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[s
         **{f"zero_for_{use}": 0 for use in DISGUISED_USES},
     )
 
-    binding = bind(work, geometry.lanes, words, functools.partial(_loads_whole, work, geometry, misaligned))
     ragged = team.interleaved > 0 or (not work.across and work.length % geometry.lanes != 0)
     is_in_order = not crossed_names or len(work.rows) == 1  # crossing teams count along the first dimension
     stretch = blocks.stretch_bytes(work, geometry, in_block, misaligned) if is_in_order else 0
@@ -120,8 +128,8 @@ def woven(work: Work, chip: Chip, misaligned: frozenset[str]) -> Grid:
     parts = ceil_div(turn_columns + work.length, part_columns)  # some threads start a turn before the first column
     count = math.prod(work.rows[:-1]) * parts * vectors
     divisors = {"vectors": vectors, "parts": parts}
-    words = _words(work, divisors, count=count, turn_columns=turn_columns, part_columns=part_columns)
-    binding = bind(work, lanes, words)
+    settings = {"count": count, "turn_columns": turn_columns, "part_columns": part_columns}
+    binding = _bound(work, lanes, lambda walk: True, divisors, **settings)
     operands = tuple(
         replace(operand, lane_step=_woven_step(work, lanes, misaligned, walk))
         for operand, walk in zip(binding.layout.operands, work.walks, strict=True)

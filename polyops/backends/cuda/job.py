@@ -57,8 +57,15 @@ class CudaJob(Job):
         return self.word(f"team.{name}").astype(UINT32)
 
     def divide(self, index: Value, word: str) -> tuple[Value, Value]:
+        index = index.astype(self.index_dtype)
         quotient = ptx.multiply_high(index << 1, self.word(f"{word}.inverse")) >> self.word(f"{word}.shift")
         return quotient, index - quotient * self.word(word)
+
+    def stepped(self, address: Value, count: Value | int, stride: Value | int) -> Value:
+        is_constant = isinstance(count, int) and (count == 0 or isinstance(stride, int))
+        if self.index_dtype == INT64 or is_constant:
+            return super().stepped(address, count, stride)
+        return ptx.add_product(address, *((constant(0) + factor).astype(INT32) for factor in (count, stride)))
 
     def address(self, operand: Access, row: Values, column: Ramp | None) -> Value:
         if operand.column_step is Step.REPEATED and column is not None:
@@ -72,7 +79,7 @@ class CudaJob(Job):
         index, place = self.divide(column.first, f"{operand.name}.repeats")
         left, stride = self.word(f"{operand.name}.repeats") - place, self.word(f"{operand.name}.column0")
         takes_next = constant(range(self.lanes), UINT32) >= minimum(left, self.lanes).astype(UINT32)
-        address = row["@" + operand.name] + index * stride
+        address = self.stepped(row["@" + operand.name], index, stride)
         needs_next = takes_next[self.lanes - 1] if live is None else (takes_next & live).any()
         own = self.fetch(operand.bits, address, 1, None if live is None else live[0])
         return where(takes_next, self.fetch(operand.bits, address + stride, 1, needs_next), own)
@@ -130,7 +137,8 @@ class CudaJob(Job):
 
     def locate_turn(self, turn: int, blocks_on: Value | int = 0) -> Values:
         """The row of one of the team's turns. Past the last row there is a copy of it, which does not exist."""
-        block = ptx.special("clusterid.x" if self.team.many_blocks else "ctaid.x").astype(INT64) + blocks_on
+        block = ptx.special("clusterid.x" if self.team.many_blocks else "ctaid.x").astype(self.index_dtype)
+        block += blocks_on
         count = self.word("team.count")
         team_number = (block * self.team.turns + turn) * ptx.special("ntid.y") + self.team_in_block
         number = minimum(team_number, count - 1)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from polyops.backends.cuda import ptx
 from polyops.backends.cuda.job import CudaJob
 from polyops.backends.cuda.spec import ACCESS_BYTES
-from polyops.dtypes import INT64, UINT32
+from polyops.dtypes import UINT32
 from polyops.lanes import Value, Values, minimum, when
 from polyops.shapes import ceil_div
 
@@ -32,9 +32,12 @@ class Stretch:
 
     def store(self) -> None:
         job, (across, down) = self.job, (ptx.special("ntid.x"), ptx.special("ntid.y"))
-        rows = minimum(job.word("team.count") - self.first_number, (down * job.team.turns).astype(INT64))
+        rows = minimum(job.word("team.count") - self.first_number, down * job.team.turns)
         size, thread = rows.astype(UINT32) * self.row_bytes, job.team_in_block * across + job.thread
-        start, whole = job.word("@" + self.out.name) + self.first_number * self.row_bytes, size & -ACCESS_BYTES
+        start, whole = (
+            job.stepped(job.word("@" + self.out.name), self.first_number, self.row_bytes),
+            size & -ACCESS_BYTES,
+        )
 
         def copy(offset: Value, lanes: int, live: Value) -> None:
             with when(live):

@@ -14,7 +14,7 @@ from polyops.backends.cuda.job import CudaJob, Piece
 from polyops.backends.cuda.moving import Chunk
 from polyops.backends.cuda.spec import WARP
 from polyops.backends.job import State, add
-from polyops.dtypes import BOOL
+from polyops.dtypes import BOOL, INT64
 from polyops.formulas.base import Sums
 from polyops.lanes import Value, Values, branch, constant, tree_reduce, where
 
@@ -63,6 +63,7 @@ class Passes:
 
     @classmethod
     def loading(cls, job: CudaJob, row: Values, first: Value, sure: int) -> "Passes":
+        first = first.astype(job.index_dtype)  # a kernel's loops count in int64
         return cls(job, row, first, sure, moving.load(job, row, first, sure))
 
     def _each_piece(self, use: str, compute: Callable[[Values, Piece], T], skipped: T) -> Iterator[T]:
@@ -178,11 +179,11 @@ def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
 
     The threads of a warp all take the same turns, since they may pass values to each other.
     """
-    distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, -WARP * job.lanes)
+    distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, -WARP * job.lanes).astype(INT64)
     # Short of the last column: a pair's load takes in the value after it.
     in_warp = job.team.depth * job.piece_columns - job.level * job.run + (job.team.interleaved == 2)
     reach = (job.team.pieces - 1) * distance + in_warp
-    return row.first, stop - reach, stop + job.level * job.run, job.team.pieces * distance
+    return row.first.astype(INT64), stop - reach, stop + job.level * job.run, job.team.pieces * distance
 
 
 @step

@@ -166,8 +166,14 @@ def from_thread(word: Value, thread: Value) -> Value:
 
 
 def multiply_high(a: Value, b: Value) -> Value:
-    """The upper 64 bits of an unsigned product, which must leave the sign bit clear."""
-    return _lanewise("mul.hi.u64", a, b)
+    """The upper half of an unsigned product, which must leave the sign bit clear."""
+    return _lanewise(f"mul.hi.u{8 * a.dtype.itemsize}", a, b)
+
+
+def add_product(total: Value, a: Value, b: Value) -> Value:
+    """An int64 plus the product of two int32s. The assembler makes one instruction of this, and three of mad.wide."""
+    text = "{.reg .s64 product; mul.wide.s32 product, $1, $2; add.s64 $0, product, $3;}"
+    return concatenate([instruction(text, [INT64], a[i], b, total[i])[0] for i in range(max(total.lanes, a.lanes))])
 
 
 def funnel(low: Value, high: Value, shift: Value | int) -> Value:

@@ -14,7 +14,7 @@ from polyops.backends.cuda.job import CudaJob, Piece
 from polyops.backends.cuda.kernels import Passes, wait_for_earlier_kernel
 from polyops.backends.cuda.spec import LINE_BYTES
 from polyops.backends.spec import Access, Step
-from polyops.dtypes import INT32, INT64, UINT64
+from polyops.dtypes import INT32, INT64
 from polyops.lanes import Ramp, Value, Values, concatenate, constant, minimum
 
 
@@ -36,7 +36,7 @@ class WovenJob(CudaJob):
         stride, abreast = (self.word(f"{name}.row{self.layout.row_rank - 1}") for name in (operand.name, "work"))
         for lane, columns_on in enumerate(row.columns_on.split()):
             own = None if column is None else replace(column, base=column.base + columns_on)
-            yield self.address(operand, row, own) + (lane - columns_on * abreast) * stride
+            yield self.stepped(self.address(operand, row, own), lane - columns_on * abreast, stride)
 
     def read_bits(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
         # A value that serves all lanes is needed even where the first lies before the first column.
@@ -45,8 +45,8 @@ class WovenJob(CudaJob):
     def pieces(self, row: Values, first: Value, sure: int, use: str) -> Iterator[Piece]:
         for number in range(self.team.pieces):
             column = Ramp(first, slide=self.setting("turn_columns").view(INT32), slides=number)
-            inside = (column.first + row.columns_on).view(UINT64) < row.stop.view(UINT64)  # and not negative
-            yield Piece(column, None if number < sure else inside, None)
+            each = column.first + row.columns_on
+            yield Piece(column, None if number < sure else (each >= 0) & (each < row.stop), None)
 
 
 def _woven(job: CudaJob, pieces: int) -> WovenJob:
@@ -63,7 +63,10 @@ def _open_place(job: WovenJob, outer: Value, vector: Value) -> tuple[Values, Val
     column, first_row = job.divide(
         vector * job.lanes - into_line // job.out.itemsize + turn * job.word(abreast), abreast
     )
-    columns_on = [constant(0), *(job.divide(first_row + lane, abreast)[0] for lane in range(1, job.lanes))]
+    columns_on = [
+        constant(0, job.index_dtype),
+        *(job.divide(first_row + lane, abreast)[0] for lane in range(1, job.lanes)),
+    ]
     return job.open_row([*others, first_row], columns_on=concatenate(columns_on).astype(INT32)), column - turn
 
 
@@ -72,7 +75,7 @@ def enter(job: CudaJob) -> tuple[Values, Value, Value, Value, Value]:
     """The rows' summary, the first lane's first column, where to stop, and the columns in a turn and a chunk."""
     wait_for_earlier_kernel(job)
     # From the end, which the cache may still hold from the stage that measured the rows.
-    block = (ptx.special("nctaid.x") - 1 - ptx.special("ctaid.x")).astype(INT64)
+    block = (ptx.special("nctaid.x") - 1 - ptx.special("ctaid.x")).astype(job.index_dtype)
     number, count = block * ptx.special("ntid.x") + job.thread, job.word("team.count")
     part, vector = job.divide(minimum(number, count - 1), "team.vectors")
     outer, part = job.divide(part, "team.parts")
@@ -82,11 +85,13 @@ def enter(job: CudaJob) -> tuple[Values, Value, Value, Value, Value]:
     turn, part_columns = job.word("team.turn_columns"), job.word("team.part_columns")
     first = part * part_columns + column
     stop = minimum(first + part_columns * summary.exists, row.stop)
+    first, stop, turn = (value.astype(INT64) for value in (first, stop, turn))
     return summary, first, stop, turn, turn * job.team.pieces
 
 
 @step
 def is_complete(job: CudaJob, summary: Values, first: Value, stop: Value) -> Value:
+    first, stop = first.astype(job.index_dtype), stop.astype(job.index_dtype)
     last = first + job.word("team.turn_columns") * (job.team.pieces - 1)
     return (first >= 0) & (last < stop) & (last + summary.columns_on[job.lanes - 1] < summary.stop)
 

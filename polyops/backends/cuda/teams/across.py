@@ -117,7 +117,8 @@ def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
         if held := _held(work, chip, block_bytes, spread):
             return held
     streamed = _streamed(work, is_small)
-    if streamed.part is None or not weaves(work):
+    if streamed.part is None or not geometry.holds(work):
         return streamed
-    measuring = _streamed(replace(work, walks=tuple(walk for walk in work.walks if not walk.written)), is_small)
+    reading = replace(work, walks=tuple(walk for walk in work.walks if not walk.written))
+    measuring = _streamed(reading, blocks.crosswise(reading) is not None)
     return measuring._replace(part=measuring.part or work.length)

@@ -88,4 +88,4 @@ def prefetch_distance(work: Work, geometry: Geometry, clusters: int) -> int:
     if geometry.kernel != "held" or not holds(work) or formula.wants_runs or not pauses:
         return 0
     size = work.row_count * work.length * sum(walk.itemsize for walk in work.elements if not walk.written)
-    return ceil_div(_PREFETCHED_BYTES * clusters, max(size, 1))
+    return ceil_div(_PREFETCHED_BYTES * clusters, max(size, _PREFETCHED_BYTES))
