@@ -11,9 +11,22 @@ from polyops import DropoutMask, ops
 RATIO = peers.RATIO
 # What a GPU's registers, shared memory and L2 can hold between them. A longer row is read twice.
 ON_CHIP_BYTES = 100 << 20
+_GAP = 3  # elements between the rows of a sliced view
 _READS_ONLY = ("logsumexp", "sum", "mean", "sum_squares", "max", "min", "cross_entropy", "token_logprobs")
 _TWO_INPUTS = ("softmax_grad", "log_softmax_grad", "softmax_dropout_grad")
 _ONE_PASS = (*_READS_ONLY, "dropout", "dropout_grad", "sum_squares_grad", "sum_grad", "mean_grad")
+
+
+def _bytes_for_rows(case):
+    """Labels, and each row's results or gradient."""
+    rows, itemsize = math.prod(case.shape) // case.length, ITEMSIZE[case.dtype]
+    labels = 8 * rows
+    if case.op == "token_logprobs":  # with the entropy
+        return labels + 2 * max(itemsize, 4) * rows
+    if case.op.startswith(("cross_entropy", "token_logprobs")):
+        counts_first = case.op.startswith("cross_entropy_")  # a mean's gradient needs the count of labels
+        return 2 * labels if counts_first and labels > ON_CHIP_BYTES else labels
+    return itemsize * rows if case.op.removesuffix("_grad") in _READS_ONLY else 0
 
 
 def bytes_moved(case):
@@ -22,10 +35,9 @@ def bytes_moved(case):
     reads = 0 if case.op in ("sum_grad", "mean_grad") else 2 if case.op in _TWO_INPUTS else 1
     if case.op not in _ONE_PASS and reads * case.length * ITEMSIZE[case.dtype] > ON_CHIP_BYTES:
         reads *= 2
-    per_row = max(ITEMSIZE[case.dtype], 4) + 8 if "entropy" in case.op or "token" in case.op else 0
-    if not per_row and case.op.removesuffix("_grad") in _READS_ONLY:
-        per_row = ITEMSIZE[case.dtype]
-    return (reads + (case.op not in _READS_ONLY)) * case.input_bytes + per_row * math.prod(case.shape) // case.length
+    if case.view == "sliced":  # the gaps are under 32 bytes, the least that memory moves
+        reads *= 1 + _GAP / case.shape[-1]
+    return round((reads + (case.op not in _READS_ONLY)) * case.input_bytes) + _bytes_for_rows(case)
 
 
 def inputs(case, device):
@@ -34,7 +46,7 @@ def inputs(case, device):
     def elements():
         if case.view == "transposed":
             return torch.randn(case.shape[::-1], dtype=dtype, device=device).permute(*reversed(range(len(case.shape))))
-        padded = (*case.shape[:-1], case.shape[-1] + 3 * (case.view == "sliced"))
+        padded = (*case.shape[:-1], case.shape[-1] + _GAP * (case.view == "sliced"))
         return torch.randn(padded, dtype=dtype, device=device)[..., : case.shape[-1]]
 
     x = elements()
