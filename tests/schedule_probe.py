@@ -1,6 +1,7 @@
 """Finds the lengths at which a schedule changes, by asking the backends and running nothing."""
 
 import numpy as np
+import pytest
 
 from polyops import explain, planning
 from polyops.backends.cpu import schedules as cpu
@@ -8,6 +9,7 @@ from polyops.backends.cuda import schedules as cuda
 from polyops.backends.cuda.teams import Chip
 from polyops.backends.work import work_for
 from polyops.problem import ArrayInfo
+from polyops.testing.cases import make_case
 
 HOPPER, AMPERE, TURING = Chip((9, 0), 16), Chip((8, 0), 1), Chip((7, 5), 1)
 
@@ -20,6 +22,21 @@ def problem_of(case, monkeypatch):
         patch.setattr(planning, "select", lambda problem, *rest: problems.append(problem) or select(problem, *rest))
         explain(case.op, *arrays, **keywords)
     return problems[-1]
+
+
+def plan_of(op, x, axis, monkeypatch, options=True):
+    """An H100's plan for a call whose first array is `x`."""
+    case = make_case(op, x.shape, axis, x.dtype, np.random.default_rng(0), options)
+    case.arrays[0] = x
+    return cuda.plan_for(work_for(problem_of(case, monkeypatch)), HOPPER)
+
+
+def assert_compiles(plan):
+    pytest.importorskip("numba_cuda")
+    from polyops.backends.cuda import launch
+
+    for grid in plan.grids:
+        assert launch.machine_code(grid.spec).split(b"\n", 1)[1].startswith(b"\x7fELF")
 
 
 def work_of(op, shape, axis, dtype):

@@ -1,59 +1,17 @@
-"""How CUDA threads move transposed operands, store rows that start anywhere, and share random bits."""
+"""How CUDA threads find and move rows that start anywhere, and share random bits."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from schedule_probe import HOPPER, problem_of
+from schedule_probe import HOPPER, assert_compiles, plan_of, problem_of
 
-from polyops import ops
+from polyops import dispatch, ops
 from polyops.backends.cuda import grids, schedules
 from polyops.backends.work import work_for
 from polyops.testing import check_op, reference
-from polyops.testing.cases import make_case, takes_axis
+from polyops.testing.cases import make_case
 from polyops.testing.parity import check_case, check_results, placer, to_numpy
-
-# Held by part of a warp, a block and a cluster, and streamed; the rows leave the last block partly idle.
-TRANSPOSED = [
-    ((301, 67), -1),
-    ((45, 3000), -1),
-    ((19, 20_001), -1),
-    ((3, 700_001), -1),
-    ((700, 37), 0),
-    ((40_001, 19), 0),
-    ((21, 50, 36), 1),
-    ((21, 5000, 12), 1),
-]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", ["softmax_grad", "logsumexp", "cross_entropy_and_grad", "softmax_dropout", "dropout"])
-@pytest.mark.parametrize(("shape", "axis"), TRANSPOSED)
-def test_transposed_inputs_and_out(op, shape, axis):
-    if not takes_axis(op, shape, axis):
-        shape, axis = (*shape[:axis], *shape[axis + 1 :], shape[axis]), -1
-    place, dtype = placer("cuda"), np.dtype("float16" if shape[0] % 3 else "float32")
-    case = make_case(op, shape, axis, dtype, np.random.default_rng(0), options=len(shape) == 3)
-    check_case(case, lambda array: place(array).copy("F"))
-
-    arrays, keywords = case.arguments(place)
-    results = getattr(ops, op)(*arrays, **keywords)
-    out = (results[int(op == "cross_entropy_and_grad")] if isinstance(results, tuple) else results).copy("F")
-    out.fill(77)
-    check_results(case, getattr(ops, op)(*arrays, **keywords, out=out))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("op", ["max", "min"])
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
-@pytest.mark.parametrize("shape", [(301, 67), (45, 30_001)])
-def test_transposed_extrema_have_the_same_zeros_and_nans(op, dtype, shape):
-    rng = np.random.default_rng(0)
-    x = np.where(rng.random(shape) < 0.5, -0.0, 0.0).astype(dtype)
-    x[0], x[1], x[2, 3:5], x[3] = -0.0, 0.0, (np.nan, -np.nan), rng.standard_normal(shape[1])
-    plain, transposed = (to_numpy(getattr(ops, op)(placer("cuda")(x).copy(order), -1)) for order in "CF")
-    assert_array_equal(plain, getattr(np, op)(x, -1))
-    assert plain.tobytes() == transposed.tobytes()
 
 
 @pytest.mark.gpu
@@ -150,12 +108,6 @@ def test_the_pattern_is_the_same_at_every_offset(dtype, length):
             assert_array_equal(to_numpy(op(x, 0.4, seed=5, offset=offset)[0]) != 0, kept)
 
 
-def plan_of(op, x, axis, monkeypatch):
-    case = make_case(op, x.shape, axis, x.dtype, np.random.default_rng(0), options=True)
-    case.arrays[0] = x
-    return schedules.plan_for(work_for(problem_of(case, monkeypatch)), HOPPER)
-
-
 @pytest.mark.parametrize(
     ("shape", "axis", "order"),
     [
@@ -168,22 +120,15 @@ def plan_of(op, x, axis, monkeypatch):
 )
 def test_the_most_statistics_fit_in_shared_memory(shape, axis, order, monkeypatch):
     """The assembler refuses a kernel that needs too much."""
-    pytest.importorskip("numba_cuda")
-    from polyops.backends.cuda import launch
-
     x = np.zeros(shape, ml_dtypes.bfloat16 if order == "F" else np.float32, order)
-    for grid in plan_of("cross_entropy_and_grad", x, axis, monkeypatch).grids:
-        assert launch.machine_code(grid.spec).split(b"\n", 1)[1].startswith(b"\x7fELF")
+    assert_compiles(plan_of("cross_entropy_and_grad", x, axis, monkeypatch))
 
 
 @pytest.mark.parametrize(("axis", "kernel"), [(0, "woven"), (1, "streamed")])
 def test_rows_that_run_together_compile(axis, kernel, monkeypatch):
-    pytest.importorskip("numba_cuda")
-    from polyops.backends.cuda import launch
-
-    (grid,) = plan_of("sum_squares_grad", np.zeros((1025, 77), np.float16), axis, monkeypatch).grids
-    assert grid.spec.kernel == kernel
-    assert launch.machine_code(grid.spec).split(b"\n", 1)[1].startswith(b"\x7fELF")
+    plan = plan_of("sum_squares_grad", np.zeros((1025, 77), np.float16), axis, monkeypatch)
+    assert [grid.spec.kernel for grid in plan.grids] == [kernel]
+    assert_compiles(plan)
 
 
 @pytest.mark.parametrize("bits", [32, 64])
@@ -194,3 +139,44 @@ def test_multiplying_divides_any_index_exactly(bits):
         last = largest // size * size
         for index in (0, size - 1, size, last - 1, last, largest):
             assert (index << 1) * (inverse % 2**bits) >> bits >> shift == index // size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["softmax_grad", "logsumexp", "cross_entropy_and_grad"])
+@pytest.mark.parametrize(("shape", "axis"), [((9, 40), -1), ((9, 4096), -1), ((4, 1_100_000), -1), ((900, 76), 0)])
+def test_vectors_of_sixteen_bits_from_odd_and_even_starts(op, shape, axis):
+    case = make_case(op, shape, axis, np.dtype(np.float16), np.random.default_rng(0), options=False)
+
+    def sliced(array):
+        return placer("cuda")(np.pad(array, [(0, 0), (1, 0)]))[:, 1:] if array.ndim == 2 else placer("cuda")(array)
+
+    arrays, keywords = case.arguments(sliced)
+    check_results(case, getattr(ops, op)(*arrays, **keywords))
+
+
+WIDE = [
+    ("softmax", (301, 17), -1, "C"),
+    ("sum", (45, 3000), -1, "F"),
+    ("cross_entropy_and_grad", (3, 9001, 77), 1, "C"),
+    ("cross_entropy_and_grad", (5, 50_257), -1, "C"),
+    ("sum_squares_grad", (1025, 77), -1, "C"),
+    ("softmax_grad", (21, 50, 36), 1, "F"),
+    ("softmax_dropout", (3, 1_100_001), -1, "C"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("op", "shape", "axis", "order"), WIDE)
+def test_kernels_for_sizes_past_an_int32_on_small_input(op, shape, axis, order, monkeypatch):
+    monkeypatch.setattr(grids, "_NARROW_LIMIT", 0)
+    monkeypatch.setattr(dispatch, "_plans", {})
+    case = make_case(op, shape, axis, np.dtype(np.float16), np.random.default_rng(0), options=True)
+    check_case(case, lambda array: placer("cuda")(array).copy(order))
+
+
+@pytest.mark.parametrize(("stride", "dtype"), [((1 << 28) - 16, np.int32), (1 << 28, np.int64), (-1 << 28, np.int64)])
+def test_a_long_stride_needs_wide_indices(stride, dtype, monkeypatch):
+    x = np.lib.stride_tricks.as_strided(np.zeros(64, np.float32), (9, 64), (stride, 4))  # it is never read
+    plan = plan_of("softmax", x, -1, monkeypatch)
+    assert dict(plan.grids[0].spec.layout.words)["x.row0"] == dtype
+    assert_compiles(plan)

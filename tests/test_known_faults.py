@@ -75,6 +75,18 @@ def test_dominant_entry(numba_backend, padding):
     assert_allclose(numba_backend(ops.cross_entropy, row(0, -18, -18), np.array(padding)), 3.045996e-8, 1e-5)
 
 
+def test_the_logarithm_of_every_total(numba_backend):
+    """The rest of the row weighs from almost nothing to twice the maximum."""
+    gaps = np.linspace(-17, 0, 100_000, dtype=f32)
+    x = np.stack([np.zeros_like(gaps), gaps, gaps], axis=-1)
+    assert_allclose(numba_backend(ops.logsumexp, x, axis=-1), np.log1p(2 * np.exp(np.float64(gaps))), 3e-6)
+
+
+@pytest.mark.parametrize("level", [-86, 87.9])
+def test_the_fast_algorithm_up_to_overflow(numba_backend, level):
+    assert_allclose(numba_backend(ops.softmax, np.full(2, level, f32), algorithm="fast"), 0.5, 1e-5)
+
+
 @pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 69), (np.float64, 667)])
 @pytest.mark.parametrize("scale", [1.0, 0.7])
 def test_smallest_promised_probabilities(numba_backend, dtype, depth, scale):

@@ -164,13 +164,19 @@ EVERY_SCHEDULE = """
     from polyops.testing.cases import make_case, takes_axis
     from polyops.testing.parity import check_case
     cupy.cuda.set_allocator(None)  # a pool would hide overruns
+    def sliced(array):  # every other row starts inside a word, and the last ends in one
+        return cupy.asarray(np.pad(array, [(0, 0), (1, 0)]))[:, 1:] if array.ndim == 2 else cupy.asarray(array)
     rows = [((5, n), -1) for n in (3, 64, 197, 1025, 4096, 50257, 65536)] + [((2, 1_100_001), -1)]
     columns = [((2, n, inner), 1) for n, inner in ((5, 33), (150, 72), (3000, 36), (70_000, 12))]
     columns += [((300, 515), 0), ((37, 29, 5), 1), ((3, 9001, 77), 1)]
-    for shape, axis in [((77, 67), -1), ((19, 9001), -1), ((3, 700_001), -1), ((20_001, 19), 0), ((21, 50, 36), 1)]:
+    for shape, axis in [((77, 67), -1), ((19, 9001), -1), ((3, 700_001), -1), ((20_001, 19), 0), ((21, 2000, 3), 1)]:
         if takes_axis({0!r}, shape, axis):
             case = make_case({0!r}, shape, axis, to_numpy(from_any({1!r})), np.random.default_rng(0), {2})
             check_case(case, lambda array: cupy.asarray(np.asfortranarray(array)), device="cuda")
+    for shape, axis in [((9, 4096), -1), ((901, 76), 0)]:
+        if takes_axis({0!r}, shape, axis):
+            case = make_case({0!r}, shape, axis, to_numpy(from_any({1!r})), np.random.default_rng(0), False)
+            check_case(case, sliced, device="cuda")
     checked, chip = check_op({0!r}, "cuda", "numba", {1!r}, rows + columns, options=[{2}]), launch.chip_of(0)
     launch.chip_of = lambda ordinal: chip._replace(most_blocks=1)
     print(checked + check_op({0!r}, "cuda", "numba", {1!r}, [((3, 140_001), -1), ((3001, 36), 0)], options=[{2}]))

@@ -2,7 +2,17 @@
 
 import numpy as np
 import pytest
-from schedule_probe import AMPERE, HOPPER, TURING, cpu_schedule, cuda_schedule, edges, problem_of, work_of
+from schedule_probe import (
+    AMPERE,
+    HOPPER,
+    TURING,
+    assert_compiles,
+    cpu_schedule,
+    cuda_schedule,
+    edges,
+    problem_of,
+    work_of,
+)
 
 import polyops
 from polyops import dispatch, dtypes, registry
@@ -91,13 +101,6 @@ def test_every_op_on_rows_cut_into_parts(op, shape, axis, numba_backend, request
     assert checked or op.startswith(("softmax_dropout", "token_logprobs"))
 
 
-def compile_all(work, chip):
-    from polyops.backends.cuda import launch
-
-    for grid in schedules.plan_for(work, chip).grids:
-        assert launch.machine_code(grid.spec).split(b"\n", 1)[1].startswith(b"\x7fELF")
-
-
 @pytest.mark.parametrize("target", CHIPS)
 @pytest.mark.parametrize(
     ("shape", "axis"),
@@ -107,16 +110,15 @@ def compile_all(work, chip):
     ],
 )
 def test_cuda_schedule_compiles(shape, axis, target):
-    pytest.importorskip("numba_cuda")
-    compile_all(work_of("softmax", shape, axis, "float16" if shape[1] % 2 else "bfloat16"), CHIPS[target])
+    work = work_of("softmax", shape, axis, "float16" if shape[1] % 2 else "bfloat16")
+    assert_compiles(schedules.plan_for(work, CHIPS[target]))
 
 
 @pytest.mark.parametrize(("position", "op"), list(enumerate(registry.OPS)))
 def test_cuda_formula_compiles(position, op, monkeypatch):
-    pytest.importorskip("numba_cuda")
     dtype = dtypes.to_numpy(dtypes.FLOATS[position % 4])
     case = make_case(op, (5, 64), -1, dtype, np.random.default_rng(0), options=True)
-    compile_all(work_for(problem_of(case, monkeypatch)), HOPPER)
+    assert_compiles(schedules.plan_for(work_for(problem_of(case, monkeypatch)), HOPPER))
 
 
 @pytest.mark.parametrize("lengths", [range(1, 1001), range(1, 4_000_000, 4001)], ids=["short", "long"])

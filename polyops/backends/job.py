@@ -100,7 +100,8 @@ class Job:
             assert column is not None
             return (self.address(operand, row, column.lane(lane)) for lane in range(self.lanes))
         first = self.address(operand, row, column)
-        stride = self.word(f"{operand.name}.row{self.layout.row_rank - 1}")
+        is_dense = operand.lane_step in (Step.UNIT, Step.UNALIGNED)
+        stride = operand.itemsize if is_dense else self.word(f"{operand.name}.row{self.layout.row_rank - 1}")
         # Lanes past the last row repeat it.
         lanes = (minimum(lane, row.last_lane) if "last_lane" in row else lane for lane in range(self.lanes))
         return (self.stepped(first, lane, stride) for lane in lanes)

@@ -21,6 +21,7 @@ class Step(enum.Enum):
 
     ZERO = "one value serves all"
     UNIT = "side by side"
+    UNALIGNED = "side by side, but not to be moved in one access"
     RUNS = "side by side, except where a reduced axis ends"
     REPEATED = "one value serves at least a vector's worth"
     ANY = "at a stride known only at the call"
@@ -88,7 +89,7 @@ def _access(walk: Walk, work: Work, lanes: int, loads_whole: Callable[[Walk], bo
     if lane_step is Step.REPEATED and walk.repeats % lanes == 0:
         lane_step = Step.ZERO
     if lane_step is Step.UNIT and walk.dtype is not None and not loads_whole(walk):
-        lane_step = Step.ANY
+        lane_step = Step.UNALIGNED
     if work.across and walk.role is Role.ELEMENT and lane_step is Step.UNIT:
         column_step = Step.ANY  # nothing to gain from a kernel of its own
     words = (walk.base, None if walk.start is None else f"{walk.name}.start")

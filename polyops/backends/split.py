@@ -16,16 +16,15 @@ _ALIGNMENT = 256
 
 
 class Stages(NamedTuple):
-    """Work to run in order. With a workspace, its address follows the call's other arguments."""
+    """Work to run in order. The workspace's address follows the call's other arguments."""
 
     works: list[Work]
-    workspace_bytes: int = 0
+    workspace_bytes: int
 
 
-def split(work: Work, part: int, cuts_output: bool = True) -> Stages:
+def split(work: Work, part: int) -> Stages:
+    """For a formula that reduces. The last stage, if there is output, has whole rows and may be cut at will."""
     formula = work.formula
-    if not formula.reduces:
-        return Stages([work.in_parts(part)])
     work = replace(work, arguments={**work.arguments, "@workspace": INT64})
     parted = work.in_parts(part)
     at = work.part_dimension
@@ -60,4 +59,4 @@ def split(work: Work, part: int, cuts_output: bool = True) -> Stages:
     kept = [walk for walk in work.walks if not walk.written or walk.role is Role.ELEMENT]
     totals = [replace(walk, written=False, columns=(0,) * len(work.columns)) for walk in merged]
     emit = replace(work, formula=cast(Formula, Emit(formula)), walks=(*kept, *totals))
-    return Stages([measure, merge, emit.in_parts(part) if cuts_output else emit], used)
+    return Stages([measure, merge, emit], used)

@@ -90,6 +90,10 @@ class Work:
         shares = self.rows[-1] > 1 and shared_bytes > _CACHED_BYTES
         return len(self.rows) - (self.across or shares or 0 < abs(source.rows[-1]) < abs(source.columns[-1]))
 
+    def is_gapless_across(self, walk: Walk) -> bool:
+        """Whether its rows lie side by side, and each column follows straight on from the one before."""
+        return (walk.rows[-1], *walk.columns) == (walk.itemsize, self.rows[-1] * walk.itemsize)
+
     def with_rows_in(self, order: Sequence[int]) -> "Work":
         """The same work, with its row dimensions in another order."""
         walks = tuple(replace(walk, rows=tuple(walk.rows[d] for d in order)) for walk in self.walks)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from polyops.backends.cuda.spec import ACCESS_BYTES, DISGUISED_USES, LINE_BYTES, WARP, CudaSpec, Team
-from polyops.backends.cuda.teams import Chip, Geometry, blocks
+from polyops.backends.cuda.teams import Chip, Geometry, blocks, crosswise
 from polyops.backends.cuda.teams.geometry import fitting_pieces
 from polyops.backends.spec import Binding, Step, bind, dimensions
 from polyops.backends.work import Walk, Work
@@ -62,9 +62,9 @@ def _loads_whole(work: Work, geometry: Geometry, misaligned: frozenset[str], wal
 
 
 def of_teams(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str], backwards: bool = False) -> Grid:
-    team, block_teams, crossed = geometry.team, geometry.neighbours, blocks.crosswise(work)
+    team, block_teams, crossed = geometry.team, geometry.neighbours, crosswise.find(work)
     crossed_names: tuple[str, ...] = ()
-    if crossed and (crossing := blocks.crossing_teams(work, geometry, crossed)) > 1:
+    if crossed and (crossing := crosswise.teams_in_block(work, geometry, crossed)) > 1:
         work = work.with_rows_in(sorted(range(len(work.rows)), key=lambda other: other != crossed.dimension))
         team = replace(team, most_warps=blocks.compiled_warps(geometry))
         block_teams, crossed_names = crossing, tuple(walk.name for walk in crossed.walks)
@@ -115,10 +115,9 @@ def _woven_step(work: Work, lanes: int, misaligned: frozenset[str], walk: Walk) 
     """The step between lanes that may run on into the next column, in vectors that start where the output's do."""
     if not any((walk.rows[-1], *walk.columns)):
         return Step.ZERO
-    is_gapless = (walk.rows[-1], *walk.columns) == (walk.itemsize, work.rows[-1] * walk.itemsize)
     outer_steps = zip(walk.rows[:-1], work.out.rows[:-1], strict=True)
     keeps_step = not any((own // walk.itemsize - outs // work.out.itemsize) % lanes for own, outs in outer_steps)
-    return Step.UNIT if is_gapless and keeps_step and walk.base not in misaligned else Step.ANY
+    return Step.UNIT if work.is_gapless_across(walk) and keeps_step and walk.base not in misaligned else Step.ANY
 
 
 def woven(work: Work, chip: Chip, misaligned: frozenset[str]) -> Grid:

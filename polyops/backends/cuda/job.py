@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from llvmlite import ir
 
-from polyops.backends.cuda import ptx
+from polyops.backends.cuda import pairs, ptx
 from polyops.backends.cuda.spec import ACCESS_BYTES, DISGUISED_USES, WARP, CudaSpec
 from polyops.backends.job import Job
 from polyops.backends.spec import Access, Step
@@ -38,6 +38,7 @@ class CudaJob(Job):
         self.spec, self.team, self.parameter = spec, spec.team, words
         self.target = ptx.CudaTarget(spec.capability)
         self.piece_columns = 1 if self.layout.across else self.lanes
+        self.warp_columns = self.team.strands * self.team.depth * self.piece_columns  # in one piece
         self.run = self.team.interleaved or self.piece_columns
 
     def word_bits(self, position: int) -> Value:
@@ -73,9 +74,16 @@ class CudaJob(Job):
         return super().address(operand, row, column)
 
     def gather(self, operand: Access, row: Values, column: Ramp | None, live: Value | None = None) -> Value:
-        if operand.column_step is not Step.REPEATED:
-            return super().gather(operand, row, column, live)
-        assert column is not None
+        if operand.column_step is Step.REPEATED:
+            assert column is not None
+            return self._repeated(operand, row, column, live)
+        is_run = operand.lane_step is Step.UNALIGNED and not self.team.interleaved and (live is None or live.lanes == 1)
+        if is_run and operand.itemsize == 2 and self.lanes > 2:
+            return pairs.load_run(self.address(operand, row, column), self.lanes // 2, live)
+        return super().gather(operand, row, column, live)
+
+    def _repeated(self, operand: Access, row: Values, column: Ramp, live: Value | None) -> Value:
+        """A vector that meets at most two of the operand's values."""
         index, place = self.divide(column.first, f"{operand.name}.repeats")
         left, stride = self.word(f"{operand.name}.repeats") - place, self.word(f"{operand.name}.column0")
         takes_next = constant(range(self.lanes), UINT32) >= minimum(left, self.lanes).astype(UINT32)
@@ -148,7 +156,7 @@ class CudaJob(Job):
         row = self.locate_row(coordinates, team_number=team_number)
         row["exists"] = both(team_number < count, has_row)
         member = self.rank * self.setting("warps") + self.warp
-        row["first"] = row.start + (member * (self.team.depth * self.piece_columns) + self.level * self.run)
+        row["first"] = row.start + (member * self.warp_columns + self.level * self.run)
         return row
 
     def open_turn(self, turn: int) -> Values:
@@ -160,10 +168,9 @@ class CudaJob(Job):
     @property
     def piece_distance(self) -> Value | int:
         """The columns that the whole team covers with one piece each."""
-        in_warp = self.team.depth * self.piece_columns
         if not self.team.is_spread:
-            return in_warp
-        return (self.setting("warps") * self.setting("blocks") * in_warp).view(INT32)
+            return self.warp_columns
+        return (self.setting("warps") * self.setting("blocks") * self.warp_columns).view(INT32)
 
     def disguised(self, value: Value, use: str) -> Value:
         """The same bits, in a form that the assembler cannot tell is the same.

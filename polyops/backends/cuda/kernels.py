@@ -113,7 +113,7 @@ class Passes:
         moving.store(self.job, self.row, self.first, self.sure, self.outputs())
 
 
-def _finished(job: CudaJob, row: Values, state: State) -> Values:
+def finished(job: CudaJob, row: Values, state: State) -> Values:
     summary = job.summarise(row, state)
     job.write_results(summary, row.exists & job.is_leader)
     return summary
@@ -124,7 +124,7 @@ def _summarised(job: CudaJob, passes: Passes) -> Passes:
     formula, chunk = job.formula, passes.chunk
     peak = combining.highest(job, passes.peak())
     sums, weights = passes.sums(peak)
-    summary = _finished(job, passes.row, cluster.merged(job, passes.row, (peak, combining.total(job, sums))))
+    summary = finished(job, passes.row, cluster.merged(job, passes.row, (peak, combining.total(job, sums))))
     if job.team.unpacks and formula.reuses_weight and weights:
         if job.team.many_blocks and formula.peaked:  # they were taken under this block's peak
             factor = formula.weight(job.scope(summary), peak, summary.peak)
@@ -180,9 +180,7 @@ def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
     The threads of a warp all take the same turns, since they may pass values to each other.
     """
     distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, -WARP * job.lanes).astype(INT64)
-    # Short of the last column: a pair's load takes in the value after it.
-    in_warp = job.team.depth * job.piece_columns - job.level * job.run + (job.team.interleaved == 2)
-    reach = (job.team.pieces - 1) * distance + in_warp
+    reach = (job.team.pieces - 1) * distance + (job.warp_columns - job.level * job.run)
     return row.first.astype(INT64), stop - reach, stop + job.level * job.run, job.team.pieces * distance
 
 
@@ -232,7 +230,7 @@ def absorb_last(job: CudaJob, row: Values, first: Value, state: State) -> State:
 
 @step
 def summarise(job: CudaJob, row: Values, state: State) -> Values:
-    return _finished(job, row, combining.merged(job, row, [state]))
+    return finished(job, row, combining.merged(job, row, [state]))
 
 
 @step

@@ -22,9 +22,10 @@ from polyops.registry import Launch
 
 def machine_code(spec: CudaSpec) -> bytes:
     def compile_kernel() -> bytes:
-        from polyops.backends.cuda import compiler, kernels, weaving
+        from polyops.backends.cuda import compiler, kernels, stranding, weaving
 
-        return compiler.cubin(getattr(weaving if spec.kernel == "woven" else kernels, spec.kernel), spec)
+        module = {"woven": weaving, "stranded": stranding}.get(spec.kernel, kernels)
+        return compiler.cubin(getattr(module, spec.kernel), spec)
 
     return disk_cache.cached(repr(spec), ("numba", "numba-cuda", "cuda-bindings"), compile_kernel)
 
@@ -47,25 +48,30 @@ def _kernel_launch(grid: Grid, ordinal: int) -> driver.KernelLaunch:
 
 def _plan_that_fits(work: Work, ordinal: int, misaligned: frozenset[str]) -> Plan:
     chip = chip_of(ordinal)
-    while (first := (plan := plan_for(work, chip, misaligned)).grids[0]).cluster > 1:
-        if _kernel_launch(first, ordinal).fits():
+    while (last := (plan := plan_for(work, chip, misaligned)).grids[-1]).cluster > 1:
+        if _kernel_launch(last, ordinal).fits():
             break
-        chip = chip._replace(most_blocks=first.cluster // 2)
+        chip = chip._replace(most_blocks=last.cluster // 2)
     return plan
 
 
 def _runner(plan: Plan, library: Library, device: str, ordinal: int) -> Callable[[bytes, int], None]:
     """A function of the call's packed arguments and its stream."""
     kernels = [_kernel_launch(grid, ordinal).bound(grid.binding.fixed) for grid in plan.grids]
-    if not plan.workspace_bytes:
+    if len(kernels) == 1:
         return kernels[0]
+
+    def run_each(arguments: bytes, stream: int) -> None:
+        for kernel in kernels:
+            kernel(arguments, stream)
+
+    if not plan.workspace_bytes:
+        return run_each
     allocate = library.allocator((plan.workspace_bytes,), UINT8, device)
 
     def run(arguments: bytes, stream: int) -> None:
         workspace = allocate()  # its pool hands it out again only to later work on this stream
-        arguments += struct.pack("q", library.address(workspace))
-        for kernel in kernels:
-            kernel(arguments, stream)
+        run_each(arguments + struct.pack("q", library.address(workspace)), stream)
 
     return run
 

@@ -19,12 +19,12 @@ def _is_odd(address: Value) -> Value:
     return (address.astype(UINT32) & 2) != 0
 
 
-def start_load(address: Value, count: int, live: Value | None) -> tuple[Value, ...]:
-    """The words that hold the first value of each pair, and then the word after the last of them."""
+def start_load(address: Value, count: int, live: Value | None, step: int = _WARP_BYTES) -> tuple[Value, ...]:
+    """The words that hold the first value of each pair, and then the half of a word that may follow them."""
     aligned, odd = address & -4, _is_odd(address)
-    words = [ptx.load("global", UINT32, aligned + i * _WARP_BYTES, 1, live) for i in range(count)]
-    last = aligned + ((count - 1) * _WARP_BYTES + 4)
-    return *words, ptx.load("global", UINT32, last, 1, odd if live is None else odd & live)
+    words = [ptx.load("global", UINT32, aligned + i * step, 1, live) for i in range(count)]
+    last = aligned + ((count - 1) * step + 4)
+    return *words, ptx.load("global", UINT16, last, 1, odd if live is None else odd & live).astype(UINT32)
 
 
 def finish_load(address: Value, loaded: tuple[Value, ...]) -> Value:
@@ -34,6 +34,12 @@ def finish_load(address: Value, loaded: tuple[Value, ...]) -> Value:
     offered = (where(thread == 0, later, word) for word, later in itertools.pairwise(words))
     following = [*(ptx.from_thread(word, thread + 1) for word in offered), after]
     return concatenate([ptx.funnel(*pair, shift) for pair in zip(words, following, strict=True)]).view(UINT16)
+
+
+def load_run(address: Value, count: int, live: Value | None) -> Value:
+    """`count` pairs that follow one another, for one thread."""
+    words, shift = start_load(address, count, live, step=4), (address.astype(UINT32) & 2) * 8
+    return concatenate([ptx.funnel(*pair, shift) for pair in itertools.pairwise(words)]).view(UINT16)
 
 
 def store(address: Value, bits: Value, live: Value) -> None:

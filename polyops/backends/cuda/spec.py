@@ -31,6 +31,7 @@ class Team:
     interleaved: int = 0
     most_warps: int = 1  # in a block
     most_blocks: int = 1  # in a cluster
+    strands: int = 1  # the warps whose work each warp does
     unpacks: bool = False  # its registers hold the values decoded, and then their weights, between the passes
     resident_threads: int = 1024  # in a multiprocessor, which sets the registers that each may use
 

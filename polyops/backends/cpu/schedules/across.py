@@ -46,7 +46,7 @@ def weaves(work: Work) -> bool:
     abreast, (columns, slots) = work.rows[-1], _turn(work)
     if not work.across or work.batch_invariant or columns == 1 or abreast >= min(MOST_WOVEN, 4 * lanes_of(work)):
         return False
-    gapless = all((walk.rows[-1], *walk.columns) == (walk.itemsize, abreast * walk.itemsize) for walk in work.elements)
+    gapless = all(map(work.is_gapless_across, work.elements))
     indexes_rows = any(walk.rows[-1] for walk in work.walks if walk.dtype is None)
     return gapless and not indexes_rows and work.span >= _FEWEST_TURNS * max(columns, 2 * slots)
 
@@ -118,6 +118,9 @@ def plan(work: Work, threads: int) -> Plan:
         return Plan([_pass(work, threads)])
     # The last part must hold a woven turn.
     lengths = itertools.count(ceil_div(work.length, parts))
-    stages = split(work, next(part for part in lengths if not 0 < work.length % part < lanes_of(work)))
-    passes = [_pass(stage, threads) for stage in stages.works]
-    return Plan(passes, stages.workspace_bytes, range(SLOTS_BYTES, SCRATCH_BYTES))  # no stage reuses weights
+    part = next(part for part in lengths if not 0 < work.length % part < lanes_of(work))
+    if not work.formula.reduces:
+        return Plan([_pass(work.in_parts(part), threads)])
+    (measure, merge, *emit), workspace_bytes = split(work, part)
+    passes = [_pass(stage, threads) for stage in (measure, merge, *(stage.in_parts(part) for stage in emit))]
+    return Plan(passes, workspace_bytes, range(SLOTS_BYTES, SCRATCH_BYTES))  # no stage reuses weights

@@ -8,12 +8,13 @@ import math
 from dataclasses import replace
 
 from polyops.backends.cuda.spec import ACCESS_BYTES, BLOCK_THREADS, LINE_BYTES, SECTOR_BYTES, WARP, Team
-from polyops.backends.cuda.teams import blocks, geometry
+from polyops.backends.cuda.teams import blocks, crosswise, geometry
 from polyops.backends.cuda.teams.geometry import CLUSTER, HELD_REGISTERS, Chip, Geometry, Spread, power_of_two
 from polyops.backends.work import Work
 from polyops.shapes import ceil_div
 
 _SHORT_VALUES = 48
+_MOST_NEIGHBOURS = 4  # teams in a block: with more, each has so few warps that short rows need a cluster
 _SHORTEST_WOVEN = 1024  # columns: a thread's share, where a turn is longest
 _ROOMY, _ROOMIER = Spread(32, 8, CLUSTER, 768), Spread(64, 8, CLUSTER, 512)
 _LARGEST = Spread(64, 16, CLUSTER, 512)
@@ -42,7 +43,10 @@ def _one_warp(work: Work, vector_bytes: int, team_bytes: int, registers: int) ->
 
 def _short(work: Work) -> Geometry | None:
     """Rows that one warp can hold."""
-    lanes, team = _one_warp(work, ACCESS_BYTES >> geometry.holds(work), LINE_BYTES, HELD_REGISTERS)
+    itemsize = geometry.element_bytes(work)
+    widest = max([itemsize, *(walk.itemsize for walk in work.walks if walk.rows[-1])])  # it may be the labels'
+    vector_bytes = min(ACCESS_BYTES >> geometry.holds(work), ACCESS_BYTES // widest * itemsize)
+    lanes, team = _one_warp(work, vector_bytes, LINE_BYTES, HELD_REGISTERS)
     pieces = min(team.pieces, _SHORT_VALUES // lanes)
     if work.length > pieces * team.depth:
         return None
@@ -57,14 +61,16 @@ def _held(work: Work, chip: Chip, block_bytes: int, spread: Spread) -> Geometry 
     lanes, team = _one_warp(work, ACCESS_BYTES, block_bytes, spread.registers)
     itemsize = geometry.element_bytes(work)
     covered = min(block_bytes, power_of_two(work.rows[-1] * itemsize))
-    neighbours = min(max(covered // (team.width * lanes * itemsize), 1), spread.warps)
+    neighbours = min(max(covered // (team.width * lanes * itemsize), 1), _MOST_NEIGHBOURS)
     found = geometry.spread_over(work, chip, spread._replace(warps=spread.warps // neighbours), lanes, team)
     if found is None:
         return None
-    full = work.length // (team.depth * found.warps * found.blocks)
+    needed = work.length / (team.depth * found.warps * found.blocks)
+    pieces = next(count for count in (team.pieces * 5 // 8, team.pieces) if count >= needed)
     team = replace(
         found.team,
-        sure_pieces=next(sure for sure in (team.pieces * 3 // 4, team.pieces // 2, 0) if sure <= full),
+        pieces=pieces,
+        sure_pieces=next(sure for sure in (pieces * 3 // 4, pieces // 2, 0) if sure <= needed),
         most_warps=power_of_two(found.warps),
         most_blocks=power_of_two(found.blocks),
     )
@@ -99,14 +105,14 @@ def _streamed(work: Work, is_small: bool) -> Geometry:
 
 def weaves(work: Work) -> bool:
     """Whether the output is the woven kernel's, if the rows are cut into parts."""
-    return work.across and geometry.holds(work) and blocks.crosswise(work) is None
+    return work.across and geometry.holds(work) and crosswise.find(work) is None
 
 
 def weaves_at_once(work: Work) -> bool:
     """Whether long rows that reduce nothing are the woven kernel's. Turned, their accesses would be too narrow."""
     is_piecemeal = geometry.element_bytes(work) < 4 and not _starts_on(work, ACCESS_BYTES)
     is_long = work.across and work.length >= _SHORTEST_WOVEN
-    return work.formula.spreads and is_long and is_piecemeal and blocks.crosswise(work) is None
+    return work.formula.spreads and is_long and is_piecemeal and crosswise.find(work) is None
 
 
 def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
@@ -120,5 +126,5 @@ def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
     if streamed.part is None or not geometry.holds(work):
         return streamed
     reading = replace(work, walks=tuple(walk for walk in work.walks if not walk.written))
-    measuring = _streamed(reading, blocks.crosswise(reading) is not None)
+    measuring = _streamed(reading, crosswise.find(reading) is not None)
     return measuring._replace(part=measuring.part or work.length)

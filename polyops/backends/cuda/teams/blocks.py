@@ -1,34 +1,14 @@
 """Chooses how many teams share a block, and what they move together."""
 
-from typing import NamedTuple
-
-from polyops.backends.cuda.spec import ACCESS_BYTES, BLOCK_THREADS, HANDED_BYTES, MOST_THREADS, SECTOR_BYTES, WARP
+from polyops.backends.cuda.spec import ACCESS_BYTES, BLOCK_THREADS, MOST_THREADS, WARP
 from polyops.backends.cuda.teams.geometry import Geometry, holds, is_heavy, power_of_two
-from polyops.backends.work import Walk, Work
+from polyops.backends.work import Work
 from polyops.shapes import ceil_div, contiguous_strides
 
 FEWEST_THREADS = 128  # in a block: the GPU starts smaller ones too slowly
-_CROSSING_THREADS = 512  # more in a block would leave a multiprocessor no other to work on while they wait
 _SHARED_BYTES = 47 << 10  # in a block, less some for barriers and padding
 _MOST_STRETCH_BYTES = 16 << 10
 _PREFETCHED_BYTES = 6 << 20  # fewer arrive too late, and more leave the cache before they are used
-
-
-class Crosswise(NamedTuple):
-    """Operands whose neighbours in memory lie along a row dimension that vectors do not follow."""
-
-    dimension: int
-    walks: list[Walk]
-
-
-def crosswise(work: Work) -> Crosswise | None:
-    found: dict[int, list[Walk]] = {}
-    for walk in work.elements:
-        in_vector, others = (walk.rows[-1], walk.rows[:-1]) if work.across else (walk.columns[-1], walk.rows)
-        steps = [(abs(step), dimension) for dimension, step in enumerate(others) if step]
-        if steps and min(steps)[0] < min(abs(in_vector), SECTOR_BYTES):
-            found.setdefault(min(steps)[1], []).append(walk)
-    return next((Crosswise(*item) for item in found.items()), None)
 
 
 def compiled_warps(geometry: Geometry) -> int:
@@ -51,23 +31,10 @@ def most_teams(work: Work, geometry: Geometry, thread_bytes: int = 0) -> int:
     return next((most >> halvings for halvings in range(most.bit_length()) if fits(most >> halvings)), 0)
 
 
-def crossing_teams(work: Work, geometry: Geometry, crossed: Crosswise) -> int:
-    """How many teams should share a block to move the crosswise operands; 1 if they cannot, or need not."""
-    team, itemsize = geometry.team, crossed.walks[0].itemsize
-    threads = team.width * team.depth * power_of_two(geometry.warps)
-    if crossed.dimension == len(work.rows) - 1 and WARP // threads * itemsize >= SECTOR_BYTES:
-        return 1  # the teams of one warp cover a sector as they are
-    wanted = max(SECTOR_BYTES // itemsize, min(2 * SECTOR_BYTES // itemsize, _CROSSING_THREADS // threads))
-    wanted = max(min(wanted, power_of_two(work.rows[crossed.dimension])), FEWEST_THREADS // threads)
-    if team.resident_threads <= _CROSSING_THREADS:  # its threads need more registers than a larger block has
-        wanted = min(wanted, _CROSSING_THREADS // threads)
-    return max(min(wanted, most_teams(work, geometry, HANDED_BYTES)), 1)
-
-
 def stretch_bytes(work: Work, geometry: Geometry, teams: int, misaligned: frozenset[str]) -> int:
     """Room for a block's output, if its rows follow one another and would be stored a few bytes at a time."""
     team, lanes = geometry.team, geometry.lanes
-    is_short = not (work.across or team.is_spread or team.interleaved) and teams * team.depth <= _CROSSING_THREADS
+    is_short = not (work.across or team.is_spread or team.interleaved) and teams * team.depth <= BLOCK_THREADS
     if not is_short or not work.emits or work.formula.may_idle:
         return 0
     out, rows = work.out, teams * team.turns

@@ -87,8 +87,11 @@ def in_one_warp(work: Work, lanes: int, vectors: int, depth: int, width: int = 1
     counts = _CLOSE_PIECE_COUNTS if work.formula.weighs else _PIECE_COUNTS
     sure, pieces = next(pair for pair in itertools.pairwise(counts) if pair[1] * depth >= vectors)
     # Enough loads under way to cover the latency of memory. Stores help, and so does computing meanwhile.
-    is_busy = (work.emits and lanes * element_bytes(work) >= 4) or (work.formula.weighs and pieces > 2)
-    turns = min(max(fitting_pieces(work, lanes, HELD_REGISTERS >> is_busy) // pieces, 1), _MOST_TURNS)
+    is_busy = (work.emits and lanes * element_bytes(work) >= 4) or (
+        work.formula.weighs and (pieces > 2 or pieces * lanes > 8)
+    )
+    most_turns = _MOST_TURNS // lanes if work.across and work.formula.weighs else _MOST_TURNS  # a lane is a row
+    turns = min(max(fitting_pieces(work, lanes, HELD_REGISTERS >> is_busy) // pieces, 1), most_turns)
     resident = 768 if is_heavy(work) else MOST_THREADS
     team = Team(depth, pieces, sure, width, turns, unpacks=_unpacks(work, lanes * pieces), resident_threads=resident)
     return Geometry("held", lanes, team)
@@ -123,7 +126,7 @@ def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> 
     else:
         fewest = max(4 if formula.weighs and not work.emits else 2, _SHORTEST_PART // (warps * warp_columns))
         each = min(max(chunks * (1 if work.batch_invariant else teams) * warps // _WARPS_WANTED, fewest), _MOST_CHUNKS)
-    roomy = (lanes * team.pieces > 16 and not work.has_repeats) or work.across or is_heavy(work)
+    roomy = (lanes * team.pieces > 16 and not work.has_repeats) or (work.across and not is_small) or is_heavy(work)
     team = replace(team, most_warps=BLOCK_WARPS, resident_threads=768 if roomy else MOST_THREADS)
     return Geometry("streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None)
 
