@@ -73,8 +73,10 @@ def test_transposed_sums_at_every_schedule_edge(op, dtype, lengths):
     for length in edges(schedule, lengths):
         shape = (4099 if length < 300 else 131 if length < 9000 else 9, length)
         case = make_case(op, shape, -1, np.dtype(dtype), np.random.default_rng(0), options=False)
-        case.keywords["dtype"] = np.promote_types(dtype, np.float32)  # rounding to 16 bits would hide the order
-        assert_array_equal(*in_both_orders(case))
+        x, wide = placer("cuda")(case.arrays[0]), np.promote_types(dtype, np.float32)  # 16 bits would hide the order
+        plain, transposed = (to_numpy(getattr(ops, op)(x.copy(order), -1, dtype=wide)) for order in "CF")
+        check_results(case, transposed)
+        assert_array_equal(transposed, plain)
 
 
 @pytest.mark.gpu
