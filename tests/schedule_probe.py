@@ -8,6 +8,8 @@ from polyops.backends.cpu import schedules as cpu
 from polyops.backends.cuda import schedules as cuda
 from polyops.backends.cuda.teams import Chip
 from polyops.backends.work import work_for
+from polyops.dtypes import from_any
+from polyops.inference import dropout, reductions, softmax
 from polyops.problem import ArrayInfo
 from polyops.testing.cases import make_case
 
@@ -39,19 +41,18 @@ def assert_compiles(plan):
         assert launch.machine_code(grid.spec).split(b"\n", 1)[1].startswith(b"\x7fELF")
 
 
-def work_of(op, shape, axis, dtype):
-    from polyops.dtypes import from_any
-    from polyops.inference import dropout, reductions, softmax
+def problem_for(op, x, axis):
+    """From an array's metadata alone."""
+    return {
+        "softmax": lambda: softmax.softmax(op, x, None, axis, "accurate", 1.0, False, None),
+        "softmax_grad": lambda: softmax.softmax_grad(op, x, x, None, axis, "accurate", 1.0, False, None),
+        "sum": lambda: reductions.reduction(op, x, axis, False, None, None),
+        "dropout": lambda: dropout.dropout(op, x, None, 0.3, None, None),
+    }[op]()
 
-    x = ArrayInfo.contiguous(shape, from_any(dtype))
-    return work_for(
-        {
-            "softmax": lambda: softmax.softmax(op, x, None, axis, "accurate", 1.0, False, None),
-            "softmax_grad": lambda: softmax.softmax_grad(op, x, x, None, axis, "accurate", 1.0, False, None),
-            "sum": lambda: reductions.reduction(op, x, axis, False, None, None),
-            "dropout": lambda: dropout.dropout(op, x, None, 0.3, None, None),
-        }[op]()
-    )
+
+def work_of(op, shape, axis, dtype):
+    return work_for(problem_for(op, ArrayInfo.contiguous(shape, from_any(dtype)), axis))
 
 
 def cuda_schedule(chip):

@@ -42,6 +42,13 @@ def test_transposed_inputs_and_out(op, shape, axis):
 
 
 @pytest.mark.gpu
+def test_a_stepped_input_whose_output_lies_another_way():
+    case = make_case("softmax", (64, 50_000, 3), 1, np.dtype(np.float32), np.random.default_rng(0), options=False)
+    arrays, keywords = case.arguments(lambda array: placer("cuda")(array.T).repeat(8, -1)[..., ::8].T)
+    check_results(case, ops.softmax(*arrays, **keywords))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("op", ["max", "min"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float64])
 @pytest.mark.parametrize("shape", [(301, 67), (45, 30_001)])

@@ -135,6 +135,13 @@ def test_sums_do_not_drift(numba_backend, shape, axis, value):
     assert_allclose(numba_backend(ops.sum, np.full(shape, value, f32), axis), shape[axis] * float(f32(value)), 1e-6)
 
 
+@pytest.mark.parametrize("length", [1, 8, 2048, 8192])
+@pytest.mark.parametrize("order", "CF")
+def test_a_sum_of_zeros_has_one_sign(numba_backend, length, order):
+    x = numba_backend.place(np.full((64, length), -0.0, f32)).copy(order)
+    assert not np.signbit(to_numpy(ops.sum(x, -1))).any()
+
+
 def test_sum_past_float32_integers(numba_backend):
     assert numba_backend(ops.sum, np.ones(2**25, f32)) == 33554432
 
@@ -240,6 +247,12 @@ def test_a_float_result_of_integers_does_not_wrap(numba_backend):
 
 def test_the_smallest_scale_keeps_masked_elements_at_zero(numba_backend):
     assert_array_equal(numba_backend(ops.softmax, f32([0, -np.inf]), scale=2e-35), [1, 0])
+
+
+def test_a_mean_over_very_large_weights(numba_backend):
+    x, labels, weight = np.zeros((100, 2), f32), np.zeros(100, int), np.full(2, 1e36, f32)
+    gradient = numba_backend(ops.cross_entropy_grad, x, labels, 1.0, weight=weight)
+    assert_allclose(gradient, np.tile([-0.005, 0.005], (100, 1)), 1e-5)
 
 
 def test_a_mean_over_labels_that_weigh_nothing_is_nan(numba_backend):

@@ -158,7 +158,7 @@ class CrossEntropy(LabelledRows):
             target_total = fma(on_each, weights, on_label)
         dy = row.get("dy", constant(1, self.dtype))
         if "divisor" in row:
-            dy = where(row.divisor == 0, 0, dy * row.divisor.reciprocal())
+            dy = where(row.divisor == 0, 0, dy * (1 / row.divisor))
         dy = self.for_label(row, dy)
         return {
             "loss": self.for_label(row, loss),

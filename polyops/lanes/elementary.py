@@ -1,4 +1,4 @@
-"""exp2 and log1p in plain arithmetic: libm's versions do not vectorise, and differ between devices."""
+"""exp2 and log1p from a GPU's instructions or plain arithmetic: libm's do not vectorise, and differ by device."""
 
 import functools
 import math

@@ -10,7 +10,7 @@ from polyops.lanes.value import Value, constant, maximum, minimum
 class Ramp:
     """Indices from `base + slides * slide + offset` on, in runs of consecutive ones that start `step` apart.
 
-    The parts stay apart, so that comparing 64-bit indices costs one 32-bit compare a lane.
+    The parts stay apart, so that comparing even 64-bit indices costs one 32-bit compare a lane.
     """
 
     base: Value

@@ -15,7 +15,7 @@ from polyops.dtypes import INT32, INT64
 from polyops.shapes import ceil_div
 
 _FEWEST_OVERLAPPED = 1 << 15  # elements: below this the host's time is what counts, and overlapping adds to it
-_NARROW_LIMIT = 1 << 28  # for sizes and strides in an int32, with room for the sums that kernels make of them
+_NARROW_LIMIT = 1 << 28  # for sizes and strides in an int32: kernels divide numbers up to four times as large
 _WOVEN_TURNS = 16  # for a thread
 
 

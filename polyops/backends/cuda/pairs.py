@@ -1,8 +1,9 @@
 """Moves 16-bit values as aligned 32-bit words, in rows that may start in the middle of one.
 
 A warp's access to 16-bit values covers only half a cache line, and the requests then limit the speed.
-Here a thread's vector is a few pairs of columns, each beside the next thread's. In a row that starts at an
-odd place every word holds one value of each of two threads, who pass them on by shuffles.
+A thread shifts a run of consecutive columns into place by itself. An interleaved vector is a few pairs of columns,
+each beside the next thread's. In a row that starts at an odd place every word then holds one value of each of two
+threads, who pass them on by shuffles.
 """
 
 import itertools

@@ -23,9 +23,10 @@ def _output_grid(stage: Work, weaves: bool, measuring: Geometry, chip: Chip, mis
     """It starts from the end, which the cache still holds from the first stage."""
     if weaves:
         return grids.woven(stage, chip, misaligned)
-    # With no order of summation to keep, it may take the small teams that suit a crosswise operand.
-    stage = reordering.along_the_output(stage)
-    geometry = teams.geometry_for(stage, chip) if crosswise.find(stage) else measuring
+    geometry = measuring
+    if crossed := crosswise.find(stage):  # with no order of summation to keep, it may take the teams that suit it
+        stage = reordering.along_the_output(stage, crossed)
+        geometry = teams.geometry_for(stage, chip)
     return grids.of_teams(_cut(stage, geometry), geometry, chip, misaligned, backwards=True)
 
 

@@ -25,8 +25,8 @@ def stranded(job: Any) -> None:
 def _strands(job: CudaJob, row: Values) -> list[Sums]:
     """For each warp of the team that `held` would have, the sums of this thread's partner."""
     partner = crossing.Partner(CudaJob(replace(job.spec, crossed=()), job.parameter))
-    no_peak, width = job.identity(1)[0], job.team.depth * job.lanes
-    firsts = (row.first + strand * width for strand in range(job.team.strands))
+    no_peak, _ = job.identity(1)
+    firsts = (row.first + start for start in range(0, job.warp_columns, job.warp_columns // job.team.strands))
     return [Passes.loading(partner, row, first, job.team.sure_pieces).sums(no_peak)[0] for first in firsts]
 
 

@@ -1,0 +1,61 @@
+"""What every CUDA plan must keep to, over many random layouts. It needs no GPU, and compiles nothing."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from schedule_probe import AMPERE, HOPPER, problem_for
+
+from polyops.backends.cuda import grids, schedules
+from polyops.backends.cuda.spec import MOST_THREADS, WARP
+from polyops.backends.work import work_for
+from polyops.problem import ArrayInfo
+from polyops.shapes import contiguous_strides
+
+
+def draw_layout(rng, shape, dtype):
+    order = rng.permutation(len(shape))
+    strides = contiguous_strides(tuple(shape[axis] for axis in order), dtype.itemsize * int(rng.choice([1, 1, 2, 16])))
+    return ArrayInfo(shape, tuple(strides[place] for place in np.argsort(order)), dtype)
+
+
+def order_of_summation(launches):
+    return [
+        (one.lanes, one.team.depth, one.team.pieces, one.team.interleaved, one.warps * one.team.strands, one.blocks)
+        for work, one in launches
+        if work.formula.reduces
+    ]
+
+
+@pytest.mark.parametrize("op", ["softmax", "softmax_grad", "sum", "dropout"])
+def test_random_layouts(op, monkeypatch):
+    rng, launches, of_teams = np.random.default_rng(0), [], grids.of_teams
+
+    def recording(work, geometry, *rest, **more):
+        launches.append((work, geometry))
+        return of_teams(work, geometry, *rest, **more)
+
+    monkeypatch.setattr(grids, "of_teams", recording)
+    for _ in range(1000):
+        shape = [int(size) for size in rng.choice([2, 3, 5, 8, 12, 33, 64, 257], rng.integers(2, 4))]
+        axis, dtype = int(rng.integers(len(shape))), np.dtype(rng.choice(["float16", "float32", "float64"]))
+        shape[axis], chip = int(2 ** rng.uniform(1, 20)), AMPERE if rng.random() < 0.3 else HOPPER
+        x, out = (draw_layout(rng, tuple(shape), dtype) for _ in range(2))
+        problem = problem_for(op, x, axis)
+        if op != "sum" and rng.random() < 0.5:
+            problem = replace(problem, results=(replace(problem.results[0], info=out),))
+
+        launches.clear()
+        for grid in schedules.plan_for(work_for(problem), chip).grids:
+            threads = math.prod(grid.block)
+            assert threads <= grid.spec.most_threads <= MOST_THREADS and threads % WARP == 0, problem
+        for work, geometry in launches:
+            if work.across:  # the last vector may overlap the one before, but only to read
+                assert work.rows[-1] >= geometry.lanes, problem
+                assert not work.emits or work.rows[-1] % geometry.lanes == 0, problem
+        if axis == len(shape) - 1:
+            order = order_of_summation(launches)
+            launches.clear()
+            schedules.plan_for(work_for(problem_for(op, ArrayInfo.contiguous((shape[axis],), dtype), 0)), chip)
+            assert order == order_of_summation(launches), problem
