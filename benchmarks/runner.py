@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -24,6 +25,7 @@ PEERS = {
 }
 _PACKAGES = {"SciPy": "scipy", "ONNX Runtime": "onnxruntime", "JAX": "jax", "CuPy": "cupy"}
 _L2_OVERFLOW_BYTES = 200 << 20
+_CLOSE = 2  # on a shared CPU, one measurement can be off by nearly this factor
 _SETTLING_SECONDS = 0.5  # just after the driver takes memory back, any kernel runs up to 15% more slowly
 
 
@@ -87,6 +89,15 @@ def _time(contender, sets, device):
     return timing.wall(call, contender.wait, 0.02) if contender.wait else timing.queued(call)
 
 
+def _settled(times, timers):
+    """New times for polyops and the best peer, if either might be the quicker: medians of three rounds in turn."""
+    rival = min((name for name in times if name != "polyops"), key=times.get, default=None)
+    if rival is None or not 1 / _CLOSE < times[rival] / times["polyops"] < _CLOSE:
+        return {}
+    rounds = [times, *({name: timers[name]() for name in ("polyops", rival)} for _ in range(2))]
+    return {name: statistics.median(one[name] for one in rounds) for name in ("polyops", rival)}
+
+
 def _give_memory_back(names):
     torch.cuda.empty_cache()
     if "CuPy" in names:
@@ -100,6 +111,7 @@ def measure(case, device, names, timed=True):
     tensors = [workloads.inputs(case, device) for _ in range(count)]
     error_of = workloads.checker(case, tensors[0])
     record = {**asdict(case), "bytes": workloads.bytes_moved(case), "us": {}, "error": {}, "failed": {}}
+    timers = {}
 
     def run(name):
         contender = _contender(name, case, device)
@@ -114,6 +126,8 @@ def measure(case, device, names, timed=True):
             if not error <= TOLERANCE[case.dtype]:
                 raise AssertionError(f"{case}: off by {error:.1e}")
             record["us"][name] = _time(contender, sets, device)
+            if device == "cpu":
+                timers[name] = lambda: _time(contender, sets, device)
 
     with np.errstate(all="ignore"):
         run("polyops")
@@ -122,6 +136,8 @@ def measure(case, device, names, timed=True):
                 run(name)
             except Exception as error:
                 record["failed"][name] = repr(error)[:200]
+        if timers:
+            record["us"] |= _settled(record["us"], timers)
     if device == "cuda":
         gc.collect(0)
         free, total = torch.cuda.mem_get_info()
