@@ -34,10 +34,8 @@ class Stretch:
         job, (across, down) = self.job, (ptx.special("ntid.x"), ptx.special("ntid.y"))
         rows = minimum(job.word("team.count") - self.first_number, down * job.team.turns)
         size, thread = rows.astype(UINT32) * self.row_bytes, job.team_in_block * across + job.thread
-        start, whole = (
-            job.stepped(job.word("@" + self.out.name), self.first_number, self.row_bytes),
-            size & -ACCESS_BYTES,
-        )
+        start = job.stepped(job.word("@" + self.out.name), self.first_number, self.row_bytes)
+        whole = size & -ACCESS_BYTES
 
         def copy(offset: Value, lanes: int, live: Value) -> None:
             with when(live):

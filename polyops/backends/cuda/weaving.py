@@ -63,11 +63,8 @@ def _open_place(job: WovenJob, outer: Value, vector: Value) -> tuple[Values, Val
     column, first_row = job.divide(
         vector * job.lanes - into_line // job.out.itemsize + turn * job.word(abreast), abreast
     )
-    columns_on = [
-        constant(0, job.index_dtype),
-        *(job.divide(first_row + lane, abreast)[0] for lane in range(1, job.lanes)),
-    ]
-    return job.open_row([*others, first_row], columns_on=concatenate(columns_on).astype(INT32)), column - turn
+    later = (job.divide(first_row + lane, abreast)[0].astype(INT32) for lane in range(1, job.lanes))
+    return job.open_row([*others, first_row], columns_on=concatenate([constant(0, INT32), *later])), column - turn
 
 
 @step

@@ -87,9 +87,8 @@ def in_one_warp(work: Work, lanes: int, vectors: int, depth: int, width: int = 1
     counts = _CLOSE_PIECE_COUNTS if work.formula.weighs else _PIECE_COUNTS
     sure, pieces = next(pair for pair in itertools.pairwise(counts) if pair[1] * depth >= vectors)
     # Enough loads under way to cover the latency of memory. Stores help, and so does computing meanwhile.
-    is_busy = (work.emits and lanes * element_bytes(work) >= 4) or (
-        work.formula.weighs and (pieces > 2 or pieces * lanes > 8)
-    )
+    computes = work.formula.weighs and (pieces > 2 or pieces * lanes > 8)
+    is_busy = computes or (work.emits and lanes * element_bytes(work) >= 4)
     most_turns = _MOST_TURNS // lanes if work.across and work.formula.weighs else _MOST_TURNS  # a lane is a row
     turns = min(max(fitting_pieces(work, lanes, HELD_REGISTERS >> is_busy) // pieces, 1), most_turns)
     resident = 768 if is_heavy(work) else MOST_THREADS
