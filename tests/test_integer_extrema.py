@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from schedule_probe import HOPPER, problem_of
-from test_schedules import compile_all
+from schedule_probe import HOPPER, assert_compiles, problem_of
 
 from polyops import ops
+from polyops.backends.cuda import schedules
 from polyops.backends.work import work_for
 from polyops.testing.cases import Case
 
@@ -58,6 +58,5 @@ def test_no_false_ties_between_chunks():
 
 @pytest.mark.parametrize(("op", "dtype", "shape", "axis"), CALLS[1:4])
 def test_it_compiles_for_cuda(op, dtype, shape, axis, monkeypatch):
-    pytest.importorskip("numba_cuda")
     case = Case(op, [np.zeros(shape, dtype), np.ones(shape[1 - axis])], {"axis": axis})
-    compile_all(work_for(problem_of(case, monkeypatch)), HOPPER)
+    assert_compiles(schedules.plan_for(work_for(problem_of(case, monkeypatch)), HOPPER))

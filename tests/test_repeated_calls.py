@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from numpy.testing import assert_allclose, assert_array_equal
-from schedule_probe import HOPPER
-from test_schedules import compile_all
+from schedule_probe import HOPPER, assert_compiles
 
 import polyops
 from polyops import ops
+from polyops.backends.cuda import schedules
 from polyops.backends.work import work_for
 from polyops.inference import losses
 from polyops.problem import ArrayInfo
@@ -59,6 +59,7 @@ def test_scalar_operands_are_read_at_every_call():
 
 
 def test_a_mean_loss_compiles_for_cuda():
-    pytest.importorskip("numba_cuda")
     rows, labels, weight = (ArrayInfo.contiguous((4096,), np.dtype(name)) for name in ("float32", "int64", "float32"))
-    compile_all(work_for(losses.loss_mean("cross_entropy", rows, labels, weight, 4096, -100, None)), HOPPER)
+    assert_compiles(
+        schedules.plan_for(work_for(losses.loss_mean("cross_entropy", rows, labels, weight, 4096, -100, None)), HOPPER)
+    )
