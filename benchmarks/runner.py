@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -136,6 +137,8 @@ def measure(case, device, names, timed=True):
                 run(name)
             except Exception as error:
                 record["failed"][name] = repr(error)[:200]
+                # Now, as freeing what a failed peer leaves behind can crash the process.
+                print(f"{name} failed on {case}: {record['failed'][name]}", file=sys.stderr, flush=True)
         if timers:
             record["us"] |= _settled(record["us"], timers)
     if device == "cuda":

@@ -42,6 +42,15 @@ def test_transposed_inputs_and_out(op, shape, axis):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("length", "stages"), [(255, 1), (256, 3)])
+def test_many_reversed_rows_whose_output_splits_sectors(length, stages, monkeypatch):
+    case = make_case("softmax", (64, length, 1025), 1, np.dtype(np.float32), np.random.default_rng(0), options=False)
+    assert len(plan_of("softmax", case.arrays[0].copy("F"), 1, monkeypatch, options=False).grids) == stages
+    arrays, keywords = case.arguments(lambda array: placer("cuda")(array).copy("F"))
+    check_results(case, ops.softmax(*arrays, **keywords))
+
+
+@pytest.mark.gpu
 def test_a_stepped_input_whose_output_lies_another_way():
     case = make_case("softmax", (64, 50_000, 3), 1, np.dtype(np.float32), np.random.default_rng(0), options=False)
     arrays, keywords = case.arguments(lambda array: placer("cuda")(array.T).repeat(8, -1)[..., ::8].T)

@@ -60,6 +60,5 @@ def test_scalar_operands_are_read_at_every_call():
 
 def test_a_mean_loss_compiles_for_cuda():
     rows, labels, weight = (ArrayInfo.contiguous((4096,), np.dtype(name)) for name in ("float32", "int64", "float32"))
-    assert_compiles(
-        schedules.plan_for(work_for(losses.loss_mean("cross_entropy", rows, labels, weight, 4096, -100, None)), HOPPER)
-    )
+    problem = losses.loss_mean("cross_entropy", rows, labels, weight, 4096, -100, None)
+    assert_compiles(schedules.plan_for(work_for(problem), HOPPER))

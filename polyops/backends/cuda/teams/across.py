@@ -122,8 +122,10 @@ def geometry_for(work: Work, chip: Chip, is_small: bool) -> Geometry:
     for block_bytes, spread in _choices(work) if geometry.holds(work) and not is_small else ():
         if held := _held(work, chip, block_bytes, spread):
             return held
-    streamed = _streamed(work, is_small)
-    if streamed.part is None or not geometry.holds(work):
+    streamed, crossed = _streamed(work, is_small), crosswise.find(work)
+    # As a stage of its own, a crosswise output can be written in whole sectors.
+    turns_output = crossed and crossed.splits_sectors and work.length >= geometry.SHORTEST_PART
+    if not geometry.holds(work) or not (streamed.part or turns_output):
         return streamed
     reading = replace(work, walks=tuple(walk for walk in work.walks if not walk.written))
     measuring = _streamed(reading, crosswise.find(reading) is not None)

@@ -19,7 +19,7 @@ _PIECE_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _CLOSE_PIECE_COUNTS = tuple(sorted((*_PIECE_COUNTS, 5, 10, 20)))
 _MOST_TURNS = 4
 _UNPACKED_VALUES = 16
-_SHORTEST_PART = 256  # columns, which keeps the parts' statistics small beside the input
+SHORTEST_PART = 256  # columns, which keeps the parts' statistics small beside the input
 
 
 class Chip(NamedTuple):
@@ -123,7 +123,7 @@ def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> 
     elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or teams * warps >= _ENOUGH_WARPS):
         each = chunks
     else:
-        fewest = max(4 if formula.weighs and not work.emits else 2, _SHORTEST_PART // (warps * warp_columns))
+        fewest = max(4 if formula.weighs and not work.emits else 2, SHORTEST_PART // (warps * warp_columns))
         each = min(max(chunks * (1 if work.batch_invariant else teams) * warps // _WARPS_WANTED, fewest), _MOST_CHUNKS)
     roomy = (lanes * team.pieces > 16 and not work.has_repeats) or (work.across and not is_small) or is_heavy(work)
     team = replace(team, most_warps=BLOCK_WARPS, resident_threads=768 if roomy else MOST_THREADS)
