@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from polyops import ArgumentError, ArgumentTypeError, StateError, layers, ops
 from polyops.testing import reference
+from polyops.testing.parity import assert_close
 
 ONES = np.ones(1 << 20, np.float32)
 
@@ -181,3 +182,16 @@ def test_cudnn_dropout():
         pickle.dumps(mask)
     with pytest.raises(ArgumentError, match="cannot draw the pattern"):
         ops.dropout_grad(ONES[:9999], mask, backend="numba")
+
+
+@pytest.mark.parametrize("length", [95, 96, 191, 192, 199, 8200])
+def test_in_place_from_every_start_in_a_block_of_random_bits(length):
+    """From three vectors on, a CPU moves all but the first to the start of a block."""
+    padded = np.random.default_rng(0).standard_normal((3, length + 1), np.float32)
+    for offset in (*range(8), 2**64 - length):
+        pattern = reference.dropout_pattern((3, length), 0.4, 5, offset)
+        for op in ("dropout", "softmax_dropout"):
+            x = padded.copy()[:, 1:]
+            expected = getattr(reference, op)(np.float64(x), pattern, 0.4)
+            getattr(ops, op)(x, 0.4, seed=5, offset=offset, out=x)
+            assert_close(x, expected)

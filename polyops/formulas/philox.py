@@ -11,7 +11,7 @@ from polyops.lanes import Ramp, Value, branch, concatenate, constant, where
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 _ROUNDS = 10
-_PER_BLOCK = 8
+PER_BLOCK = 8
 
 Words = tuple[Value, Value, Value, Value]
 
@@ -51,7 +51,7 @@ def _scattered_draws(positions: Value, draw: int, seed: Value) -> Value:
 def _consecutive_draws(positions: Ramp, draw: int, seed: Value, alignment: int) -> Value:
     """Shares each block among eight lanes. The first position is a multiple of `alignment`."""
     first, lanes = positions.first.view(UINT64), positions.lanes
-    count = 1 << ((lanes + _PER_BLOCK - alignment - 1) // _PER_BLOCK).bit_length()
+    count = 1 << ((lanes + PER_BLOCK - alignment - 1) // PER_BLOCK).bit_length()
     numbers = ((first >> 3) + constant(range(count), UINT64)) & (2**61 - 1)
     words = concatenate(_blocks(numbers, draw, seed))
     halves = words.take(word * count + block for block in range(count) for word in range(4)).view(UINT16)
@@ -75,7 +75,7 @@ def keeps(positions: Ramp | Value, seed: Value, threshold: Value) -> Value:
     """Which elements survive. The second draw matters once in 65,536 elements, and is made only then."""
     threshold = threshold.astype(UINT32)
     if isinstance(positions, Ramp) and positions.lanes > 1:
-        alignment = min(positions.lanes, _PER_BLOCK)
+        alignment = min(positions.lanes, PER_BLOCK)
         high = branch(
             (positions.first & (alignment - 1)) == 0,
             lambda: _consecutive_draws(positions, 0, seed, alignment),

@@ -9,11 +9,14 @@ from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.sizes import BATCH_ELEMENTS, LINE_BYTES
 from polyops.backends.cpu.steps import identity, inlined, lanes, plus, raise_peak, step
+from polyops.backends.spec import Step
 from polyops.formulas.base import Sums
-from polyops.lanes import Value, Values, maximum, minimum, where
+from polyops.formulas.philox import PER_BLOCK
+from polyops.lanes import Value, Values, constant, maximum, minimum, where
 
 # Additions to one accumulator before it is emptied into the next: longer runs drift.
 RUN = 16
+_FEWEST_SHIFTED = 3  # vectors that repay one more, to start the others on a block of random bits
 _OUTPUT_AHEAD = 256  # elements
 
 
@@ -47,11 +50,17 @@ def add_up(job: Any, row: Any, start: int, stop: int, peak: Any, weights: int) -
 @inlined
 def write_out(job: Any, summary: Any, start: int, stop: int, end: int, scaling: Any, weights: int) -> None:
     width = lanes(job)
-    column, tail = start, stop - width
-    last = output(job, summary, tail, scaling, weights)  # working in place, the others would overwrite its input
+    lead, tail = columns_before_block(job, summary, start, stop), stop - width
+    # Working in place, the others would overwrite the input of these two.
+    first = last = output(job, summary, tail, scaling, weights)
+    if lead:
+        first = output(job, summary, start, scaling, weights)
+    column = start + lead
     while column < tail:
         write(job, summary, column, output(job, summary, column, scaling, weights))
         column += width
+    if lead:
+        write(job, summary, start, first)
     write(job, summary, tail, last)
     column = stop
     while column < end:
@@ -80,6 +89,15 @@ def bounds(job: CpuJob, row: Values, segment: Value) -> tuple[Value, Value, Valu
         return start, end, end
     stop = start + ((maximum(row.limit - start, 1) + job.lanes - 1) & -job.lanes)
     return start, where(stop + job.lanes > end, end, stop), end
+
+
+@step
+def columns_before_block(job: CpuJob, row: Values, start: Value, stop: Value) -> Value:
+    """Random bits come in blocks, and a vector that starts inside one takes twice as many."""
+    position = next((index for index in job.indices if index.name == "position"), None)
+    if position is None or position.column_step is not Step.UNIT or job.lanes < PER_BLOCK:
+        return constant(0)
+    return where(stop - start < _FEWEST_SHIFTED * job.lanes, 0, -(row["@position"] + start) & (PER_BLOCK - 1))
 
 
 @step
