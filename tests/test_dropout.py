@@ -195,3 +195,16 @@ def test_in_place_from_every_start_in_a_block_of_random_bits(length):
             expected = getattr(reference, op)(np.float64(x), pattern, 0.4)
             getattr(ops, op)(x, 0.4, seed=5, offset=offset, out=x)
             assert_close(x, expected)
+
+
+@pytest.mark.parametrize("length", [2, 7, 17, 63])
+def test_short_rows_share_their_random_bits(length):
+    """In a swapped array, neighbouring rows do not have neighbouring positions."""
+    x, dy = np.random.default_rng(0).standard_normal((2, 37, 3, length), np.float32)
+    for view in (lambda array: array, lambda array: array.swapaxes(0, 1)):
+        for offset in (0, 1, 63, 2**63 - 100, 2**64 - 100):
+            pattern = reference.dropout_pattern(view(x).shape, 0.4, 5, offset)
+            y, mask = ops.softmax_dropout(view(x), 0.4, seed=5, offset=offset)
+            assert_close(y, reference.softmax_dropout(np.float64(view(x)), pattern, 0.4))
+            expected = reference.softmax_dropout_grad(np.float64(view(x)), np.float64(view(dy)), pattern, 0.4)
+            assert_close(ops.softmax_dropout_grad(view(x), view(dy), mask), expected)

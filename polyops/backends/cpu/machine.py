@@ -66,6 +66,11 @@ def store(address: Value, value: Value) -> None:
     builder().store(value.llvm, pointer(address, value.llvm.type), align=1)
 
 
+def as_bits(conditions: Value) -> Value:
+    """An unsigned integer with a bit for each lane."""
+    return Value(builder().bitcast(conditions.llvm, ir.IntType(conditions.lanes)), np.dtype(f"uint{conditions.lanes}"))
+
+
 def copy(target: Value, source: Value, size: Value) -> None:
     pointers = (pointer(address, ir.IntType(8)) for address in (target, source))
     call("llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.llvm, constant(False, BOOL).llvm)

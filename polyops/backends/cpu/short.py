@@ -8,7 +8,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from polyops.backends.cpu import blocks, machine
+from polyops.backends.cpu import blocks, drawing, machine
+from polyops.backends.cpu.drawing import draw
 from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.schedules.plans import CpuSpec
 from polyops.backends.cpu.sizes import SHORT_ROW, VECTOR_BYTES
@@ -63,6 +64,7 @@ def kernel(job: Any, first_task: int, last_task: int, scratch: int) -> None:
 
         for column in range(length):
             prefetch(job, rows, column)
+        draw(job, rows, length)
         summary = summarise(job, rows, length, scratch)
 
         if has_output(job):
@@ -106,6 +108,10 @@ class ShortJob(CpuJob):
         offset = self.address(operand, row, column) - row["@" + operand.name]
         return (start + offset for start in starts)
 
+    def view(self, row: Values, column: Ramp, loaded: Values) -> Values:
+        at = super().view(row, column, loaded)
+        return Values(at, drawn=drawing.drawn(self, row, column.first)) if self.has_runs else at
+
     def moves_blocks(self, operand: Access) -> bool:
         return operand.column_step is Step.UNIT and self.spec.block > 1
 
@@ -127,7 +133,9 @@ def open_rows(job: ShortJob, task: Value, scratch: Value) -> Values:
         outer = outer * job.word("short.turns") + turn
     first_row = group * job.lanes
     last_lane = minimum(job.word(f"work.row{rank - 1}") - first_row, job.lanes) - 1
-    return job.open_row([*job.coordinates(outer, "row", rank - 1), first_row], last_lane=last_lane, tiles=scratch)
+    place = [*job.coordinates(outer, "row", rank - 1), first_row]
+    patterns = scratch + (1 + len(job.tiled)) * _TILE_BYTES
+    return job.open_row(place, last_lane=last_lane, tiles=scratch, patterns=patterns)
 
 
 @step

@@ -9,7 +9,6 @@ from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.sizes import BATCH_ELEMENTS, LINE_BYTES
 from polyops.backends.cpu.steps import identity, inlined, lanes, plus, raise_peak, step
-from polyops.backends.spec import Step
 from polyops.formulas.base import Sums
 from polyops.formulas.philox import PER_BLOCK
 from polyops.lanes import Value, Values, constant, maximum, minimum, where
@@ -94,8 +93,7 @@ def bounds(job: CpuJob, row: Values, segment: Value) -> tuple[Value, Value, Valu
 @step
 def columns_before_block(job: CpuJob, row: Values, start: Value, stop: Value) -> Value:
     """Random bits come in blocks, and a vector that starts inside one takes twice as many."""
-    position = next((index for index in job.indices if index.name == "position"), None)
-    if position is None or position.column_step is not Step.UNIT or job.lanes < PER_BLOCK:
+    if not job.has_runs or job.lanes < PER_BLOCK:
         return constant(0)
     return where(stop - start < _FEWEST_SHIFTED * job.lanes, 0, -(row["@position"] + start) & (PER_BLOCK - 1))
 
