@@ -9,6 +9,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+from op_marks import every_op
 
 import polyops
 from polyops import ops, registry
@@ -30,7 +31,7 @@ QUICK_OPS = (
     "cross_entropy_and_grad",
     "token_logprobs",
 )
-EVERY_OP = [pytest.param(op, marks=[pytest.mark.slow] * (op not in QUICK_OPS)) for op in registry.OPS]
+EVERY_OP = every_op(QUICK_OPS)
 
 
 def normal(*shape):

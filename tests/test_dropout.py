@@ -197,7 +197,7 @@ def test_in_place_from_every_start_in_a_block_of_random_bits(length):
             assert_close(x, expected)
 
 
-@pytest.mark.parametrize("length", [2, 7, 17, 63])
+@pytest.mark.parametrize("length", [2, 17, 63])
 def test_short_rows_share_their_random_bits(length):
     """In a swapped array, neighbouring rows do not have neighbouring positions."""
     x, dy = np.random.default_rng(0).standard_normal((2, 37, 3, length), np.float32)

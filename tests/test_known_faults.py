@@ -216,7 +216,7 @@ def test_every_sixteen_bit_value_is_read_and_rounded_exactly(numba_backend, dtyp
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "int32", "int64", "uint64"])
-@pytest.mark.parametrize("axis", [0, None])
+@pytest.mark.parametrize("axis", [0, pytest.param(None, marks=pytest.mark.slow)])
 def test_integers_never_pass_through_floats(numba_backend, dtype, axis):
     x = np.random.default_rng(0).integers(0, 256, (50, 33 * 8), np.uint8).view(dtype if dtype != "bool" else "u1")
     x = x > 100 if dtype == "bool" else x

@@ -10,9 +10,10 @@ import child
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from op_marks import every_op
 
 import polyops
-from polyops import dispatch, ops, registry
+from polyops import dispatch, ops
 from polyops.arrays import host_memory
 from polyops.testing.cases import make_case, takes_axis
 from polyops.testing.parity import check_results
@@ -30,7 +31,7 @@ def against_unreadable_page(array, at_end):
     return copy
 
 
-@pytest.mark.parametrize("op", registry.OPS)
+@pytest.mark.parametrize("op", every_op())
 def test_no_vector_crosses_the_end_of_an_array(op, request):
     rng, everything = np.random.default_rng(0), request.config.getoption("--slow")
     shapes = [((37, 5), -1), ((3, 7, 197), -1), ((3, 7, 9001), -1), ((3, 21, 40), 1)]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from op_marks import every_op
 from schedule_probe import (
     AMPERE,
     HOPPER,
@@ -92,7 +93,7 @@ def test_cuda_column_schedule_edges(op, dtype, inner, chip):
     check_cuda_edges(op, dtype, chip, range(2, LONGEST // inner), inner)
 
 
-@pytest.mark.parametrize("op", registry.OPS)
+@pytest.mark.parametrize("op", every_op())
 @pytest.mark.parametrize(("shape", "axis"), [((2, 600_001), -1), ((5000, 24), 0)], ids=["row", "column"])
 def test_every_op_on_rows_cut_into_parts(op, shape, axis, numba_backend, request):
     if numba_backend.device == "cpu" and not request.config.getoption("--slow"):

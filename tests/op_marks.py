@@ -1,0 +1,16 @@
+"""Keeps a test of every op quick, since each op compiles kernels of its own."""
+
+import pytest
+
+from polyops import registry
+
+# Between them they have each kind of operand and result.
+UNLIKE_OPS = (
+    *("softmax", "softmax_grad", "logsumexp", "sum", "sum_grad", "sum_squares_grad", "max_grad"),
+    *("dropout", "softmax_dropout_grad", "cross_entropy_and_grad", "token_logprobs"),
+)
+
+
+def every_op(quick=UNLIKE_OPS):
+    """The other ops run with --slow."""
+    return [pytest.param(op, marks=[pytest.mark.slow] * (op not in quick)) for op in registry.OPS]
