@@ -41,6 +41,11 @@ class Job:
         self._words = {name: (position, dtype) for position, (name, dtype) in enumerate(layout.words)}
         _, self.index_dtype = self._words["work.length"]  # of sizes, strides and coordinates
 
+    @property
+    def has_runs(self) -> bool:
+        """Whether it draws random bits, for positions that follow one another along each row."""
+        return any(index.name == "position" and index.column_step is Step.UNIT for index in self.indices)
+
     # Each device supplies these three.
 
     def word_bits(self, position: int) -> Value:

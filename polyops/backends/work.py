@@ -1,7 +1,7 @@
 """A problem as both numba backends see it: a formula over rows and columns, and how each operand steps."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -94,8 +94,9 @@ class Work:
         """Whether its rows lie side by side, and each column follows straight on from the one before."""
         return (walk.rows[-1], *walk.columns) == (walk.itemsize, self.rows[-1] * walk.itemsize)
 
-    def with_rows_in(self, order: Sequence[int]) -> "Work":
-        """The same work, with its row dimensions in another order."""
+    def with_rows_sorted(self, key: Callable[[int], int]) -> "Work":
+        """The same work, with its row dimensions in the order of their keys."""
+        order = sorted(range(len(self.rows)), key=key)
         walks = tuple(replace(walk, rows=tuple(walk.rows[d] for d in order)) for walk in self.walks)
         return replace(self, rows=tuple(self.rows[d] for d in order), walks=walks)
 

@@ -21,11 +21,6 @@ class CpuJob(Job):
         super().__init__(spec.layout)
         self.spec, self._words_address = spec, Value(words, INT64)
 
-    @property
-    def has_runs(self) -> bool:
-        """Whether it draws random bits, for positions that follow one another along each row."""
-        return any(index.name == "position" and index.column_step is Step.UNIT for index in self.indices)
-
     def word_bits(self, position: int) -> Value:
         return machine.load_unchanging(self._words_address + 8 * position)
 

@@ -9,21 +9,18 @@ import operator
 
 from polyops.backends.cuda import ptx
 from polyops.backends.cuda.job import CudaJob
-from polyops.backends.spec import Step
 from polyops.dtypes import INT32, UINT32
+from polyops.formulas import philox
 from polyops.lanes import Ramp, Value, Values, branch, constant, minimum, tree_reduce, where
 from polyops.shapes import ceil_div
 
-_OCTET = 8
+_OCTET = philox.PER_BLOCK
 _OCTETS_IN_WORD = 4
 
 
 def is_shared(job: CudaJob) -> bool:
     """Elsewhere the formula draws for each vector as it needs to."""
-    if not job.formula.wants_runs or job.layout.across:
-        return False
-    consecutive = any(index.name == "position" and index.column_step is Step.UNIT for index in job.indices)
-    return consecutive and (job.formula.reduces or job.run < 4)
+    return job.has_runs and not job.layout.across and (job.formula.reduces or job.run < 4)
 
 
 class _Chunk:

@@ -65,7 +65,7 @@ def of_teams(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[s
     team, block_teams, crossed = geometry.team, geometry.neighbours, crosswise.find(work)
     crossed_names: tuple[str, ...] = ()
     if crossed and (crossing := crosswise.teams_in_block(work, geometry, crossed)) > 1:
-        work = work.with_rows_in(sorted(range(len(work.rows)), key=lambda other: other != crossed.dimension))
+        work = work.with_rows_sorted(lambda dimension: dimension != crossed.dimension)
         team = replace(team, most_warps=blocks.compiled_warps(geometry))
         block_teams, crossed_names = crossing, tuple(walk.name for walk in crossed.walks)
     threads = team.width * team.depth * geometry.warps

@@ -23,7 +23,7 @@ def in_any_order(work: Work) -> Work:
 def along_the_output(stage: Work, crossed: crosswise.Crosswise) -> Work:
     """A stage that only writes, with its vectors along a crosswise output if its own would idle or split sectors."""
     if stage.across and (crossed.splits_sectors or stage.rows[-1] < min(WARP, stage.rows[crossed.dimension])):
-        return stage.with_rows_in(sorted(range(len(stage.rows)), key=lambda other: other == crossed.dimension))
+        return stage.with_rows_sorted(lambda dimension: dimension == crossed.dimension)
     return stage
 
 

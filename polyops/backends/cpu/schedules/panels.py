@@ -53,7 +53,7 @@ def own_dimension(work: Work, walk: Walk) -> int | None:
 
 def with_own_dimensions_last(work: Work) -> Work:
     owned = {own_dimension(work, walk) for walk in work.elements}
-    return work.with_rows_in(sorted(range(-len(work.rows), 0), key=owned.__contains__))
+    return work.with_rows_sorted(lambda dimension: dimension - len(work.rows) in owned)
 
 
 def moved(work: Work) -> dict[Walk, int]:

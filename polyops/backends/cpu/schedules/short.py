@@ -14,7 +14,7 @@ def _longest_rows_last(work: Work) -> Work:
     """Lanes run along the last row dimension: if that cannot fill them, take the longest."""
     if work.rows[-1] >= lanes_of(work):
         return work
-    return work.with_rows_in(sorted(range(len(work.rows)), key=work.rows.__getitem__))
+    return work.with_rows_sorted(work.rows.__getitem__)
 
 
 def plan(work: Work) -> Plan:
@@ -22,7 +22,7 @@ def plan(work: Work) -> Plan:
     # Where an operand lies side by side along an outer dimension, its lines serve neighbouring tasks in turn.
     outer = range(len(work.rows) - 1)
     shared = [d for d in outer if any(abs(walk.rows[d]) == walk.itemsize for walk in work.elements)][:1]
-    work = work.with_rows_in([*(d for d in outer if d not in shared), *shared, -1])
+    work = work.with_rows_sorted(lambda dimension: dimension in shared or dimension not in outer)
     groups = ceil_div(work.rows[-1], lanes_of(work))
     binding = bind(work, lanes_of(work), {"short.groups": groups, "short.turns": work.rows[-2] if shared else 1})
     contiguous = any(o.column_step is Step.UNIT for o in binding.layout.operands if o.dtype is not None)
