@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import hypothesis
 import pytest
 
+from polyops import dispatch
 from polyops.backends.cuda import probe
 from polyops.testing.parity import placer, to_numpy
 
@@ -74,3 +75,17 @@ def numba_backend(request):
 @pytest.fixture(params=[*_NUMBA, pytest.param(Backend("cuda", "cudnn"), id="cudnn", marks=pytest.mark.gpu)])
 def any_backend(request):
     return request.param
+
+
+@pytest.fixture(params=["own", "sm_80"])
+def chip(request, monkeypatch):
+    """The GPU's own schedules, and those of GPUs without clusters, forced on it."""
+    from polyops.backends.cuda import launch
+
+    chosen = launch.chip_of(0)
+    if request.param != "own":
+        chosen = chosen._replace(most_blocks=1)
+    monkeypatch.setattr(launch, "chip_of", lambda ordinal: chosen)
+    dispatch._plans.clear()
+    yield chosen
+    dispatch._plans.clear()

@@ -46,6 +46,7 @@ def problem_for(op, x, axis):
     return {
         "softmax": lambda: softmax.softmax(op, x, None, axis, "accurate", 1.0, False, None),
         "softmax_grad": lambda: softmax.softmax_grad(op, x, x, None, axis, "accurate", 1.0, False, None),
+        "logsumexp": lambda: softmax.logsumexp(op, x, None, axis, False, None),
         "sum": lambda: reductions.reduction(op, x, axis, False, None, None),
         "dropout": lambda: dropout.dropout(op, x, None, 0.3, None, None),
     }[op]()

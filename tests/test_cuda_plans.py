@@ -22,13 +22,13 @@ def draw_layout(rng, shape, dtype):
 
 def order_of_summation(launches):
     return [
-        (one.lanes, one.team.depth, one.team.pieces, one.team.interleaved, one.warps * one.team.strands, one.blocks)
+        (one.lanes, one.team.depth, one.team.pieces, one.team.interleaved, one.warps, one.blocks)
         for work, one in launches
         if work.formula.reduces
     ]
 
 
-@pytest.mark.parametrize("op", ["softmax", "softmax_grad", "sum", "dropout"])
+@pytest.mark.parametrize("op", ["softmax", "softmax_grad", "logsumexp", "sum", "dropout"])
 def test_random_layouts(op, monkeypatch):
     rng, launches, of_teams = np.random.default_rng(0), [], grids.of_teams
 
@@ -43,7 +43,7 @@ def test_random_layouts(op, monkeypatch):
         shape[axis], chip = int(2 ** rng.uniform(1, 20)), AMPERE if rng.random() < 0.3 else HOPPER
         x, out = (draw_layout(rng, tuple(shape), dtype) for _ in range(2))
         problem = problem_for(op, x, axis)
-        if op != "sum" and rng.random() < 0.5:
+        if op not in ("sum", "logsumexp") and rng.random() < 0.5:
             problem = replace(problem, results=(replace(problem.results[0], info=out),))
 
         launches.clear()

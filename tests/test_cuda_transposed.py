@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 from schedule_probe import HOPPER, assert_compiles, cuda_schedule, edges, plan_of, work_of
 
 from polyops import ops
+from polyops.backends.cuda import schedules
 from polyops.testing.cases import make_case, takes_axis
 from polyops.testing.parity import check_case, check_results, placer, to_numpy
 
@@ -71,12 +72,13 @@ def test_transposed_extrema_have_the_same_zeros_and_nans(op, dtype, shape):
 
 
 def in_both_orders(case):
-    """The first result for C and Fortran order, each checked."""
+    """All the results as one array, for C and for Fortran order, each checked."""
     for order in "CF":
         arrays, keywords = case.arguments(lambda array, order=order: placer("cuda")(array).copy(order))
         results = getattr(ops, case.op)(*arrays, **keywords)
         check_results(case, results, arrays[-1])
-        yield to_numpy(results[int(case.op == "cross_entropy_and_grad")] if isinstance(results, tuple) else results)
+        listed = results if isinstance(results, tuple) else (results,)
+        yield np.concatenate([to_numpy(result).ravel() for result in listed if hasattr(result, "dtype")])
 
 
 @pytest.mark.gpu
@@ -93,6 +95,33 @@ def test_transposed_sums_at_every_schedule_edge(op, dtype, lengths):
         plain, transposed = (to_numpy(getattr(ops, op)(x.copy(order), -1, dtype=wide)) for order in "CF")
         check_results(case, transposed)
         assert_array_equal(transposed, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("op", "dtype", "options"),
+    [("token_logprobs", "float16", True), ("cross_entropy", "float32", True), ("logsumexp", "float64", False)],
+)
+@pytest.mark.parametrize("lengths", [range(800, 400_000, 8), range(801, 400_000, 2)], ids=["vectors", "odd"])
+def test_transposed_exponentials_at_every_change_of_warps(op, dtype, options, lengths, chip):
+    def schedule(length):
+        plan = schedules.plan_for(work_of("logsumexp", (9, length), 1, dtype), chip)
+        return plan.grids[0].spec.kernel, plan.grids[0].block[0], len(plan.grids)
+
+    for length in edges(schedule, lengths):
+        shape = (67 if length < 20_000 else 19, length)
+        case = make_case(op, shape, -1, np.dtype(dtype), np.random.default_rng(0), options)
+        x = case.arrays[0]
+        x[0, 40:], x[1, :-1], x[2, -1], x[3] = -np.inf, -np.inf, np.nan, x[3].round()  # warps with no peak, and ties
+        assert_array_equal(*in_both_orders(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["softmax", "log_softmax_grad", "cross_entropy_and_grad", "min_grad"])
+@pytest.mark.parametrize(("length", "dtype"), [(1_100_001, "float16"), (600_000, "float32")])
+def test_transposed_rows_that_are_cut_into_parts(op, length, dtype, chip):
+    case = make_case(op, (6, length), -1, np.dtype(dtype), np.random.default_rng(0), options=False)
+    assert_array_equal(*in_both_orders(case))
 
 
 @pytest.mark.gpu
@@ -116,7 +145,12 @@ def test_no_copy_goes_over_an_input_that_is_the_output(transposed, overwritten):
 
 @pytest.mark.parametrize(
     ("op", "length", "kernels"),
-    [("sum", 257, ["stranded"]), ("sum", 20_000, ["stranded"]), ("softmax", 250_000, ["streamed", "held"])],
+    [
+        ("sum", 257, ["stranded"]),
+        ("sum", 20_000, ["stranded"]),
+        ("logsumexp", 50_000, ["streamed"]),
+        ("softmax", 250_000, ["streamed", "held"]),
+    ],
 )
 def test_transposed_schedules_compile(op, length, kernels, monkeypatch):
     plan = plan_of(op, np.zeros((40, length), np.float16, "F"), -1, monkeypatch, options=False)

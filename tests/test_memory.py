@@ -15,7 +15,7 @@ from op_marks import every_op
 import polyops
 from polyops import dispatch, ops
 from polyops.arrays import host_memory
-from polyops.testing.cases import make_case, takes_axis
+from polyops.testing.cases import LAST_AXIS_OPS, make_case, takes_axis
 from polyops.testing.parity import check_results
 
 
@@ -194,6 +194,7 @@ EVERY_SCHEDULE = """
         ("softmax_grad", "float32", True),
         ("sum", "float16", False),
         ("cross_entropy_and_grad", "bfloat16", True),
+        ("token_logprobs", "float16", True),
         ("max_grad", "float64", False),
         ("sum_squares_grad", "bfloat16", False),
         ("dropout", "float32", False),
@@ -204,4 +205,4 @@ EVERY_SCHEDULE = """
 def test_compute_sanitizer_finds_nothing(tool, call):
     prefix = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
     output = child.finish(child.start(EVERY_SCHEDULE.format(*call), prefix))
-    assert "SUMMARY: 0 " in output and f"\n{9 if call[0].startswith('softmax_dropout') else 17}\n" in output
+    assert "SUMMARY: 0 " in output and f"\n{9 if call[0].startswith(LAST_AXIS_OPS) else 17}\n" in output

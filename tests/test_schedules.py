@@ -16,7 +16,7 @@ from schedule_probe import (
 )
 
 import polyops
-from polyops import dispatch, dtypes, registry
+from polyops import dtypes, registry
 from polyops.backends.cpu.sizes import SEGMENT
 from polyops.backends.cuda import schedules
 from polyops.backends.work import work_for
@@ -49,20 +49,6 @@ def test_cpu_schedule_edges(op, inner):
         assert check_op(op, "cpu", "numba", "float32", shapes, options=[False]) == len(shapes)
     finally:
         polyops.set_num_threads(None)
-
-
-@pytest.fixture(params=["own", "sm_80"])
-def chip(request, monkeypatch):
-    """The GPU's own schedules, and those of GPUs without clusters, forced on it."""
-    from polyops.backends.cuda import launch
-
-    chosen = launch.chip_of(0)
-    if request.param != "own":
-        chosen = chosen._replace(most_blocks=1)
-    monkeypatch.setattr(launch, "chip_of", lambda ordinal: chosen)
-    dispatch._plans.clear()
-    yield chosen
-    dispatch._plans.clear()
 
 
 def check_cuda_edges(op, dtype, chip, lengths, inner=1):

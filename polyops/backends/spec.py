@@ -2,7 +2,7 @@
 
 import enum
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,9 +68,15 @@ class Binding(NamedTuple):
     fixed: bytes
 
 
-def packer(work: Work) -> Callable[..., bytes]:
-    """The function that packs a call's addresses and scalars."""
-    return struct.Struct("".join(_WORD_FORMATS[dtype] for dtype in work.arguments.values())).pack
+def packer(work: Work, address: Callable[[Any], int]) -> Callable[[Sequence[Any], Sequence[Any]], bytes]:
+    """The function that packs a call's arrays and scalars. For the usual counts, `map` would double its time."""
+    pack = struct.Struct("".join(_WORD_FORMATS[dtype] for dtype in work.arguments.values())).pack
+    are_arrays = [name.startswith("@") for name in work.arguments]
+    if are_arrays == [True] * 2:
+        return lambda arrays, scalars: pack(address(arrays[0]), address(arrays[1]))
+    if are_arrays == [True] * 3:
+        return lambda arrays, scalars: pack(address(arrays[0]), address(arrays[1]), address(arrays[2]))
+    return lambda arrays, scalars: pack(*map(address, arrays), *scalars)
 
 
 def _step(walk: Walk, strides: tuple[int, ...]) -> Step:

@@ -83,6 +83,11 @@ class Formula:
         return self.peaked or self.sum_count > 0
 
     @property
+    def is_exact(self) -> bool:
+        """Whether a row's statistics have the same bits in any order."""
+        return not self.sum_count or self.sum_dtype.kind != "f"
+
+    @property
     def lowest(self) -> float:
         """The peak of nothing."""
         return -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)

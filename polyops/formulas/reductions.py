@@ -67,8 +67,11 @@ class ExactSum(Averaging):
 class SumGrad(Averaging):
     spreads = True
 
+    def constants(self, problem: Problem) -> dict[str, Any]:
+        return {"factor": (2 if self.squares else 1) / max(super().constants(problem)["count"], 1)}
+
     def output(self, at: Values) -> Value:
-        factor = at.dy * ((2 if self.squares else 1) / at.count)
+        factor = at.dy * at.factor
         return factor * at.x if self.squares else factor
 
 
@@ -114,6 +117,10 @@ class ExtremumGrad(Extremum):
     @property
     def sum_count(self) -> int:
         return 1
+
+    @property
+    def is_exact(self) -> bool:
+        return True  # a count is merged in float64 long before it reaches 2^24
 
     def terms(self, at: Values, peak: Value) -> Sums:
         return (where(self.key(at) == peak, constant(1, self.dtype), 0),)

@@ -50,19 +50,9 @@ def _on_threads(kernel: Callable[..., None], one: Pass, effort: int, thread_limi
     return lambda words, shared: pool.run_alone(kernel, words, one.tasks, shared)
 
 
-def _arguments(work: Work, address: Callable[[Any], int]) -> Callable[[Sequence[Any], Sequence[Any]], bytes]:
-    """The function that packs a call's arrays and scalars. For the usual counts, `map` would double its time."""
-    pack, are_arrays = packer(work), [name.startswith("@") for name in work.arguments]
-    if are_arrays == [True] * 2:
-        return lambda arrays, scalars: pack(address(arrays[0]), address(arrays[1]))
-    if are_arrays == [True] * 3:
-        return lambda arrays, scalars: pack(address(arrays[0]), address(arrays[1]), address(arrays[2]))
-    return lambda arrays, scalars: pack(*map(address, arrays), *scalars)
-
-
 def _small_launch(work: Work, one: Pass, address: Callable[[Any], int]) -> Launch:
     """`_launch` for one pass on one thread, where each Python call would be a tenth of the time."""
-    kernel, pack, scratch = loader.load(one.spec.schedule, "kernel", one.spec), _arguments(work, address), pool.scratch
+    kernel, pack, scratch = loader.load(one.spec.schedule, "kernel", one.spec), packer(work, address), pool.scratch
     fixed, tasks = one.binding.fixed, ctypes.c_int64(one.tasks)
     return lambda arrays, scalars: kernel(pack(arrays, scalars) + fixed, None, tasks, scratch.pointer)
 
@@ -70,7 +60,7 @@ def _small_launch(work: Work, one: Pass, address: Callable[[Any], int]) -> Launc
 def _launch(work: Work, plan: Plan, thread_limit: int, address: Callable[[Any], int]) -> Launch:
     if thread_limit == 1 and not plan.workspace_bytes and not plan.passes[0].panels:
         return _small_launch(work, plan.passes[0], address)
-    pack = _arguments(work, address)
+    pack = packer(work, address)
     runs = [(_runner(one, _effort(work, one), thread_limit), one) for one in plan.passes]
     if not plan.workspace_bytes:
         run, fixed = runs[0][0], plan.passes[0].binding.fixed

@@ -1,5 +1,6 @@
 """Merges the states of a cluster's blocks, which write them to each other's shared memory."""
 
+import functools
 import operator
 
 from polyops.backends.cuda import combining, ptx
@@ -7,13 +8,8 @@ from polyops.backends.cuda.combining import Slots
 from polyops.backends.cuda.job import CudaJob
 from polyops.backends.job import State
 from polyops.dtypes import UINT32
-from polyops.lanes import Value, Values, minimum, when
+from polyops.lanes import Value, Values, when
 from polyops.shapes import ceil_div
-
-
-def _statistics(job: CudaJob, state: State) -> list[Value]:
-    peak, sums = state
-    return [peak] * job.formula.peaked + list(sums)
 
 
 def _mailbox() -> Value:
@@ -24,7 +20,8 @@ def _mailbox() -> Value:
 def prepare(job: CudaJob) -> None:
     """Runs as the kernel starts, so that every block is ready to receive by the time any sends."""
     if job.team.many_blocks:
-        size = sum(value.dtype.itemsize * value.lanes for value in _statistics(job, job.identity(job.row_lanes)))
+        sent = combining.statistics(job, job.identity(job.row_lanes))
+        size = sum(value.dtype.itemsize * value.lanes for value in sent)
         with when((job.thread | job.team_in_block) == 0):
             ptx.expect_bytes(_mailbox(), job.setting("blocks") * (size * job.team.width * job.spec.block_teams))
         ptx.order("barrier.cluster.arrive.relaxed;")
@@ -59,13 +56,8 @@ def merged(job: CudaJob, row: Values, state: State) -> State:
     team, blocks = job.team, job.setting("blocks")
     if not team.many_blocks:
         return state
-    stores = _exchanged(job, row, _statistics(job, state))
-
-    def read(rank: Value) -> State:
-        """In place of a block that is not there: another's peak, with nothing under it."""
-        peak = stores[0].read(minimum(rank, blocks - 1)) if job.formula.peaked else state[0]
-        return peak, tuple(slots.read(rank, rank < blocks) for slots in stores[job.formula.peaked :])
-
+    stores = _exchanged(job, row, combining.statistics(job, state))
+    read = functools.partial(combining.state_in, job, stores, members=blocks)
     if team.most_blocks <= 2 * team.depth:
         ranks, levels = combining.dealt(job, team.most_blocks)
         return combining.merged(job, row, list(map(read, ranks)), levels)

@@ -46,17 +46,22 @@ def dealt(job: CudaJob, count: int) -> tuple[list[Value], int]:
     return [(job.level & (levels - 1)) + start for start in range(0, count, levels)], levels
 
 
+def _posted(job: CudaJob, name: str, values: Sequence[Value]) -> list[Slots]:
+    """A slot for each warp. A name's memory may be used again only after another barrier, such as another name's."""
+    count, warps = job.spec.most_threads // WARP, job.setting("warps")
+    stores = [Slots(job, f"{name}{i}", value, count, warps) for i, value in enumerate(values)]
+    for slots, value in zip(stores, values, strict=True):
+        ptx.store("shared", slots.address(job.warp), value, job.level == 0)
+    ptx.wait_for_block()
+    return stores
+
+
 def _in_block(job: CudaJob, name: str, values: Sequence[Value], combine: Combine) -> tuple[Value, ...]:
-    """A name's memory may be used again only after another barrier, such as that of another name."""
     team = job.team
     values = tuple(in_warp(job, value, combine, team.depth) for value in values)
     if not team.many_warps or not values:
         return values
-    warps = job.setting("warps")
-    stores = [Slots(job, f"{name}{i}", value, job.spec.most_threads // WARP, warps) for i, value in enumerate(values)]
-    for slots, value in zip(stores, values, strict=True):
-        ptx.store("shared", slots.address(job.warp), value, job.level == 0)
-    ptx.wait_for_block()
+    stores, warps = _posted(job, name, values), job.setting("warps")
     members, levels = dealt(job, team.most_warps)
 
     def read(slots: Slots, member: Value) -> Value:
@@ -89,3 +94,26 @@ def merged(job: CudaJob, row: Values, states: Sequence[State], levels: int | Non
     if levels:
         return peak, tuple(in_warp(job, value, operator.add, levels) for value in sums)
     return peak, total(job, sums, "sums" if job.formula.peaked else "merged_sums")
+
+
+def statistics(job: CudaJob, state: State) -> list[Value]:
+    peak, sums = state
+    return [peak] * job.formula.peaked + list(sums)
+
+
+def state_in(job: CudaJob, stores: Sequence[Slots], member: Value, members: Value) -> State:
+    """From slots of `statistics`. In place of a member that is not there: another's peak, with nothing under it."""
+    peaked = job.formula.peaked
+    peak = stores[0].read(minimum(member, members - 1)) if peaked else job.identity(job.row_lanes)[0]
+    return peak, tuple(slots.read(member, member < members) for slots in stores[peaked:])
+
+
+def merged_by_warp(job: CudaJob, row: Values, state: State) -> State:
+    """Over the block, with the same bits as if each of its warps were a block of a cluster."""
+    if job.layout.across or not job.formula.reduces:  # across, each thread would have to rebase every warp's sums
+        return merged(job, row, [state])
+    state = merged(job, row, [state], job.team.depth)
+    if not job.team.many_warps:
+        return state
+    stores, (warps, levels) = _posted(job, "states", statistics(job, state)), dealt(job, job.team.most_warps)
+    return merged(job, row, [state_in(job, stores, warp, job.setting("warps")) for warp in warps], levels)

@@ -4,10 +4,14 @@ Each thread loads and stores it for a partner, chosen so that neighbouring threa
 and the vectors change hands in shared memory. Who adds what is as for any other layout, and so are the bits.
 """
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from polyops.backends.cuda import ptx
 from polyops.backends.cuda.job import CudaJob
 from polyops.backends.cuda.spec import HANDED_BYTES
-from polyops.lanes import Value
+from polyops.backends.job import State
+from polyops.lanes import Value, Values
 
 
 class Partner(CudaJob):
@@ -45,3 +49,20 @@ def handed(vectors: list[Value], giver: CudaJob, taker: CudaJob) -> list[Value]:
         taken += [ptx.load("shared", like.dtype, address(taker, number), like.lanes) for number in range(len(given))]
         ptx.wait_for_block()
     return taken
+
+
+def reducer(job: CudaJob, row: Values) -> tuple[CudaJob, Values]:
+    """Whose share of which row this thread reduces."""
+    if not job.team.keeps_loads:
+        return job, row
+    return Partner(CudaJob(replace(job.spec, crossed=()), job.parameter)), row.partner
+
+
+def own_states(job: CudaJob, states: Sequence[State]) -> Sequence[State]:
+    """This thread's, in return for those that it found as `reducer`."""
+    if not job.team.keeps_loads:
+        return states
+    partner, peaks = Partner(job), [peak for peak, _ in states]
+    peaks = handed(peaks, partner, job) if job.formula.peaked else peaks
+    each_sum = [handed([sums[i] for _, sums in states], partner, job) for i in range(job.formula.sum_count)]
+    return [(peak, tuple(sums)) for peak, *sums in zip(peaks, *each_sum, strict=True)]

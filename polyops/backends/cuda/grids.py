@@ -62,6 +62,7 @@ def _loads_whole(work: Work, geometry: Geometry, misaligned: frozenset[str], wal
 
 
 def of_teams(work: Work, geometry: Geometry, chip: Chip, misaligned: frozenset[str], backwards: bool = False) -> Grid:
+    geometry = crosswise.thinned(work, geometry, chip)
     team, block_teams, crossed = geometry.team, geometry.neighbours, crosswise.find(work)
     crossed_names: tuple[str, ...] = ()
     if crossed and (crossing := crosswise.teams_in_block(work, geometry, crossed)) > 1:

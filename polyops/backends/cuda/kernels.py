@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from polyops.backends.cuda import cluster, combining, joining, moving, prefetching, ptx
+from polyops.backends.cuda import cluster, combining, crossing, joining, moving, prefetching, ptx
 from polyops.backends.cuda.compiler import step
 from polyops.backends.cuda.job import CudaJob, Piece
 from polyops.backends.cuda.moving import Chunk
@@ -179,20 +179,25 @@ def chunk_range(job: CudaJob, row: Values) -> tuple[Value, Value, Value, Value]:
 
     The threads of a warp all take the same turns, since they may pass values to each other.
     """
+    job, row = crossing.reducer(job, row)
     distance, stop = constant(0) + job.piece_distance, where(row.exists, row.stop, -WARP * job.lanes).astype(INT64)
     reach = (job.team.pieces - 1) * distance + (job.warp_columns - job.level * job.run)
     return row.first.astype(INT64), stop - reach, stop + job.level * job.run, job.team.pieces * distance
 
 
+def _in_step(job: CudaJob, vote: str, condition: Value) -> Value:
+    """Where values change hands, the whole block takes the same turns."""
+    return ptx.block_vote(vote, condition) if job.spec.crossed and not job.team.keeps_loads else condition
+
+
 @step
 def for_all(job: CudaJob, condition: Value) -> Value:
-    """Where an operand is crossed, the whole block takes the same turns."""
-    return ptx.block_vote("and", condition) if job.spec.crossed else condition
+    return _in_step(job, "and", condition)
 
 
 @step
 def for_any(job: CudaJob, condition: Value) -> Value:
-    return ptx.block_vote("or", condition) if job.spec.crossed else condition
+    return _in_step(job, "or", condition)
 
 
 @step
@@ -213,6 +218,7 @@ def nothing(job: CudaJob) -> State:
 def _absorbed(job: CudaJob, row: Values, first: Value, sure: int, state: State) -> State:
     if not job.formula.reduces:
         return state
+    job, row = crossing.reducer(job, row)
     passes = Passes.loading(job, row, first, sure)
     peak = job.formula.higher(passes.peak(), state[0]) if job.formula.peaked else state[0]
     return peak, add(job.rebased(row, state, peak), passes.sums(peak)[0])
@@ -230,7 +236,8 @@ def absorb_last(job: CudaJob, row: Values, first: Value, state: State) -> State:
 
 @step
 def summarise(job: CudaJob, row: Values, state: State) -> Values:
-    return finished(job, row, combining.merged(job, row, [state]))
+    (state,) = crossing.own_states(job, [state])
+    return finished(job, row, cluster.merged(job, row, combining.merged_by_warp(job, row, state)))
 
 
 @step

@@ -1,7 +1,7 @@
 """Prepares the CUDA kernels for a problem."""
 
 import functools
-import math
+import itertools
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,9 +15,11 @@ from polyops.backends.cuda.spec import ACCESS_BYTES, CudaSpec
 from polyops.backends.cuda.teams import CLUSTER, Chip
 from polyops.backends.spec import packer
 from polyops.backends.work import Work, work_for
-from polyops.dtypes import UINT8
+from polyops.dtypes import INT64, UINT8
 from polyops.problem import Problem
 from polyops.registry import Launch
+
+_IS_MISALIGNED = bytes(byte % ACCESS_BYTES != 0 for byte in range(256))
 
 
 def machine_code(spec: CudaSpec) -> bytes:
@@ -48,11 +50,12 @@ def _kernel_launch(grid: Grid, ordinal: int) -> driver.KernelLaunch:
 
 def _plan_that_fits(work: Work, ordinal: int, misaligned: frozenset[str]) -> Plan:
     chip = chip_of(ordinal)
-    while (last := (plan := plan_for(work, chip, misaligned)).grids[-1]).cluster > 1:
-        if _kernel_launch(last, ordinal).fits():
-            break
-        chip = chip._replace(most_blocks=last.cluster // 2)
-    return plan
+    while True:
+        plan = plan_for(work, chip, misaligned)
+        unfit = [grid.cluster for grid in plan.grids if grid.cluster > 1 and not _kernel_launch(grid, ordinal).fits()]
+        if not unfit:
+            return plan
+        chip = chip._replace(most_blocks=min(unfit) // 2)
 
 
 def _runner(plan: Plan, library: Library, device: str, ordinal: int) -> Callable[[bytes, int], None]:
@@ -78,19 +81,18 @@ def _runner(plan: Plan, library: Library, device: str, ordinal: int) -> Callable
 
 def prepare(problem: Problem, library: Library, device: str) -> Launch:
     work, ordinal = work_for(problem), int(device.partition(":")[2])
-    address, current_stream, pack = library.address, library.stream_getter(device), packer(work)
+    current_stream, pack = library.stream_getter(device), packer(work, library.address)
+    lowest_bytes = slice(0, INT64.itemsize * len(problem.operands), INT64.itemsize)  # of the packed addresses
 
     @functools.cache
-    def runner(misaligned: frozenset[str]) -> Callable[[bytes, int], None]:
+    def runner(flags: bytes) -> Callable[[bytes, int], None]:
+        misaligned = frozenset(itertools.compress(work.arguments, flags))
         return _runner(_plan_that_fits(work, ordinal, misaligned), library, device, ordinal)
 
-    aligned = runner(frozenset())
+    runner(bytes(len(problem.operands)))
 
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        addresses, run = [*map(address, arrays)], aligned
-        if math.gcd(ACCESS_BYTES, *addresses) != ACCESS_BYTES:
-            pairs = zip(work.arguments, addresses, strict=False)
-            run = runner(frozenset(name for name, at in pairs if at % ACCESS_BYTES))
-        run(pack(*addresses, *scalars), current_stream())
+        words = pack(arrays, scalars)
+        runner(words[lowest_bytes].translate(_IS_MISALIGNED))(words, current_stream())
 
     return launch

@@ -12,11 +12,10 @@ _FEWEST_CROSSED_BYTES = 16  # of a column, in a block: with fewer, reading costs
 
 
 def in_any_order(work: Work) -> Work:
-    """Maxima and sums of integers have the same bits in any order, so transposed rows can be taken across."""
-    formula = work.formula
-    is_exact = formula.reduces and not work.emits and (not formula.sum_count or formula.sum_dtype.kind != "f")
-    if is_exact and 0 < abs(work.elements[0].rows[-1]) < abs(work.elements[0].columns[-1]):
-        return replace(work, across=True, batch_invariant=False)
+    """Maxima, counts and sums of integers have the same bits in any order, so transposed rows may take any teams."""
+    formula, source = work.formula, work.elements[0]
+    if formula.reduces and formula.is_exact and 0 < abs(source.rows[-1]) < abs(source.columns[-1]):
+        return replace(work, across=not work.emits, batch_invariant=False)
     return work
 
 

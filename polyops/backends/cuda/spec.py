@@ -32,6 +32,7 @@ class Team:
     most_warps: int = 1  # in a block
     most_blocks: int = 1  # in a cluster
     strands: int = 1  # the warps whose work each warp does
+    keeps_loads: bool = False  # a thread reduces what it loads for its partner, and hands over only the state
     unpacks: bool = False  # its registers hold the values decoded, and then their weights, between the passes
     resident_threads: int = 1024  # in a multiprocessor, which sets the registers that each may use
 

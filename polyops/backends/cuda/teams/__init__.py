@@ -10,4 +10,4 @@ __all__ = ["CLUSTER", "Chip", "Geometry", "blocks", "crosswise", "for_merging", 
 def geometry_for(work: Work, chip: Chip) -> Geometry:
     # Small teams leave room in a block for the many that move a crosswise operand well.
     is_small = not (work.batch_invariant and work.formula.reduces) and crosswise.find(work) is not None
-    return crosswise.stranded_if_better(work, (across if work.across else along).geometry_for(work, chip, is_small))
+    return (across if work.across else along).geometry_for(work, chip, is_small)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from polyops.backends.cuda.spec import BLOCK_THREADS, HANDED_BYTES, LINE_BYTES, MOST_THREADS, SECTOR_BYTES, WARP
 from polyops.backends.cuda.teams.blocks import FEWEST_THREADS, most_teams
-from polyops.backends.cuda.teams.geometry import Geometry, power_of_two
+from polyops.backends.cuda.teams.geometry import Chip, Geometry, is_laborious, power_of_two
 from polyops.backends.work import Walk, Work
 
 _ROOMY_THREADS = 512  # in a multiprocessor: a larger block has too few registers for threads like these
@@ -41,7 +41,7 @@ def find(work: Work) -> Crosswise | None:
 
 def _aims(work: Work, geometry: Geometry, crossed: Crosswise) -> tuple[int, int]:
     """The bytes of a column that a block should cover, and the most threads that it should have for that."""
-    if geometry.kernel == "stranded":  # its threads meet only at the end, so a large block costs little
+    if geometry.team.keeps_loads:  # its threads meet only at the end, so a large block costs little
         spare_teams = power_of_two(work.row_count * geometry.blocks // _ENOUGH_BLOCKS)
         return min(LINE_BYTES, spare_teams * crossed.itemsize), MOST_THREADS >> (geometry.team.strands == 1)
     return (LINE_BYTES, MOST_THREADS) if crossed.splits_sectors else (2 * SECTOR_BYTES, BLOCK_THREADS)
@@ -61,11 +61,28 @@ def teams_in_block(work: Work, geometry: Geometry, crossed: Crosswise) -> int:
     return max(min(wanted, most_teams(work, geometry, HANDED_BYTES)), 1)
 
 
-def stranded_if_better(work: Work, geometry: Geometry) -> Geometry:
-    """The same order of summation, by the kernel whose teams have one warp in a block."""
-    formula, team, crossed = work.formula, geometry.team, find(work)
-    only_adds = formula.sum_count and not (formula.peaked or formula.wants_runs or work.emits)
-    if not only_adds or work.across or geometry.kernel != "held" or not crossed or crossed.walks != work.elements:
+def _stranded(work: Work, geometry: Geometry) -> Geometry | None:
+    """One warp does the work of all."""
+    if work.formula.peaked or not geometry.team.keeps_loads:
+        return None
+    team = replace(geometry.team, most_warps=1, strands=geometry.warps)
+    return geometry._replace(kernel="stranded", team=team, warps=1)
+
+
+def _clustered(work: Work, geometry: Geometry, chip: Chip) -> Geometry:
+    """Each warp takes a block of its own."""
+    if geometry.warps > chip.most_blocks:
         return geometry
-    stranded = geometry._replace(kernel="stranded", team=replace(team, most_warps=1, strands=geometry.warps), warps=1)
-    return stranded if teams_in_block(work, stranded, crossed) > 1 else geometry
+    resident = _ROOMY_THREADS if is_laborious(work) else MOST_THREADS
+    team = replace(geometry.team, most_warps=1, most_blocks=geometry.warps, resident_threads=resident)
+    return geometry._replace(team=team, warps=1, blocks=geometry.warps)
+
+
+def thinned(work: Work, geometry: Geometry, chip: Chip) -> Geometry:
+    """The same order of summation, by teams with one warp in a block, so that it covers more of each column."""
+    if work.across or not work.formula.reduces or not (crossed := find(work)):
+        return geometry
+    keeps_loads = not work.emits and not work.formula.wants_runs and crossed.walks == work.elements
+    keeping = geometry._replace(team=replace(geometry.team, keeps_loads=keeps_loads))
+    thin = _stranded(work, keeping) if geometry.kernel == "held" else _clustered(work, keeping, chip)
+    return thin if thin and teams_in_block(work, thin, crossed) > 1 else geometry

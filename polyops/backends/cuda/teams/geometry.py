@@ -75,6 +75,11 @@ def is_heavy(work: Work) -> bool:
     return work.formula.wants_runs or (work.formula.weighs and work.formula.dtype.itemsize == 8)
 
 
+def is_laborious(work: Work) -> bool:
+    """Where float64 exponentials are all that there is to do, few threads fit, so each loads more at once."""
+    return is_heavy(work) and not (work.emits or work.across or work.formula.wants_runs)
+
+
 def _unpacks(work: Work, values: int) -> bool:
     return values <= _UNPACKED_VALUES or work.elements[0].itemsize >= work.formula.dtype.itemsize
 
@@ -116,11 +121,13 @@ def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> 
     """Cuts rows into parts where one team would take too long over each, or leave the GPU idle."""
     formula, warp_columns = work.formula, _warp_columns(work, lanes, team)
     usual = 4 << formula.weighs if formula.reduces else 1  # chunks for a thread, to repay merging its state
-    warps = 1 if is_small else min(power_of_two(ceil_div(work.length, warp_columns * usual)), BLOCK_WARPS)
+    most_warps = 1 if is_small else BLOCK_WARPS >> is_laborious(work)
+    warps = min(power_of_two(ceil_div(work.length, warp_columns * usual)), most_warps)
+    most_chunks = _MOST_CHUNKS << (formula.weighs and not is_laborious(work))
     chunks = ceil_div(work.length, warps * warp_columns)
     if not formula.reduces:
         each = _MOST_CHUNKS if formula.may_idle else 1  # even idle blocks take time to start
-    elif chunks <= _MOST_CHUNKS * (1 + formula.weighs) and (work.batch_invariant or teams * warps >= _ENOUGH_WARPS):
+    elif chunks <= most_chunks and (work.batch_invariant or teams * warps >= _ENOUGH_WARPS):
         each = chunks
     else:
         fewest = max(4 if formula.weighs and not work.emits else 2, SHORTEST_PART // (warps * warp_columns))
