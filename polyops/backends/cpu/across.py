@@ -44,9 +44,9 @@ class AcrossJob(TileJob):
         return self.open_row([*outer, first_row + minimum(slot * self.lanes, tile.count - self.lanes)])
 
     def later(self, tile: Values, row: Values, first: Value, turn: Value, written: bool) -> list[Value]:
-        """Two bands on, which after this tile's last is the next tile's first."""
+        """Two bands on. After this tile's last comes the first of the tile abreast, if there are several."""
         ahead = self.column_at(tile, turn) + 2 * BAND
-        wraps = ahead >= row.stop
+        wraps = (ahead >= row.stop) & (self.word("across.tiles") > 1)
         ahead, rows = where(wraps, ahead - row.stop + row.start, ahead), where(wraps, self.word("across.tile"), 0)
         operands = [operand for operand in self.streams() if self.spec.prefetches and operand.written == written]
         return [self.address(operand, row, self.column(ahead)) + rows * operand.itemsize for operand in operands]

@@ -8,7 +8,7 @@ from typing import Any
 from polyops.backends.cpu import machine, steps
 from polyops.backends.cpu.job import CpuJob
 from polyops.backends.cpu.sizes import BATCH_ELEMENTS, LINE_BYTES
-from polyops.backends.cpu.steps import identity, inlined, lanes, plus, raise_peak, step
+from polyops.backends.cpu.steps import identity, inlined, lanes, plus, step
 from polyops.formulas.base import Sums
 from polyops.formulas.philox import PER_BLOCK
 from polyops.lanes import Value, Values, constant, maximum, minimum, where
@@ -17,6 +17,7 @@ from polyops.lanes import Value, Values, constant, maximum, minimum, where
 RUN = 16
 _FEWEST_SHIFTED = 3  # vectors that repay one more, to start the others on a block of random bits
 _OUTPUT_AHEAD = 256  # elements
+_PEAK_AHEAD_BYTES = 2048
 
 
 @inlined
@@ -102,6 +103,15 @@ def columns_before_block(job: CpuJob, row: Values, start: Value, stop: Value) ->
 def blank(job: CpuJob) -> tuple[Value, Sums]:
     """The statistics of no elements."""
     return job.identity(1)
+
+
+@step
+def raise_peak(job: CpuJob, row: Values, column: Value, peak: Value) -> Value:
+    if not job.formula.weighs and job.layout.column_rank == 1:  # otherwise the pass of exponentials has fetched it
+        for operand in job.streams():
+            if not operand.written:
+                machine.prefetch(job.address(operand, row, job.column(column)) + _PEAK_AHEAD_BYTES)
+    return steps.raised_peak(job, row, column, peak)
 
 
 @step

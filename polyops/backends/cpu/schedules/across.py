@@ -74,11 +74,14 @@ def _tile(work: Work, lanes: int, threads: int) -> int:
     return min(max(ceil_div(abreast, tiles * lanes) * lanes, narrowest), abreast // lanes * lanes)
 
 
+def _is_cached(work: Work) -> bool:
+    return size_of(work) * sum(walk.itemsize for walk in work.elements) <= _CACHED_BYTES
+
+
 def _is_brief(work: Work) -> bool:
     """Each column of each operand is then a stream. Many are quick only from the cache, and from different sets."""
-    streams, size = work.length * len(work.elements), size_of(work) * sum(walk.itemsize for walk in work.elements)
-    cached = size <= _CACHED_BYTES and all(walk.columns[-1] % _PAGE_BYTES for walk in work.elements)
-    return streams <= (SHORT_ROW - 1 if cached else _MOST_STREAMS)
+    cached = _is_cached(work) and all(walk.columns[-1] % _PAGE_BYTES for walk in work.elements)
+    return work.length * len(work.elements) <= (SHORT_ROW - 1 if cached else _MOST_STREAMS)
 
 
 def tiling(work: Work, threads: int) -> tuple[int, int, int]:
@@ -96,7 +99,7 @@ def _pass(work: Work, threads: int) -> Pass:
     binding = bind(work, lanes, {"across.tile": tile, "across.tiles": tiles})
     # A slot takes a whole vector for each column, however few its lanes, and the last tile may have one more.
     slots = ceil_div(min(tile + lanes - 1, abreast), lanes)
-    narrow = tiles > 1 and tile * work.formula.dtype.itemsize < _STREAM_BYTES
+    narrow = (tiles > 1 or not _is_cached(work)) and tile * work.formula.dtype.itemsize < _STREAM_BYTES
     spec = CpuSpec("across", binding.layout, _keeps_weights(work, tile, slots * (work.span | 1)), prefetches=narrow)
     if work.batch_invariant or _is_brief(work):
         spec = CpuSpec("brief", binding.layout, reuses_weights(work))
