@@ -45,7 +45,8 @@ def _short(work: Work) -> Geometry | None:
     """Rows that one warp can hold."""
     itemsize = geometry.element_bytes(work)
     widest = max([itemsize, *(walk.itemsize for walk in work.walks if walk.rows[-1])])  # it may be the labels'
-    vector_bytes = min(ACCESS_BYTES >> geometry.holds(work), ACCESS_BYTES // widest * itemsize)
+    needs_room = geometry.holds(work) or geometry.is_heavy(work)
+    vector_bytes = min(ACCESS_BYTES >> needs_room, ACCESS_BYTES // widest * itemsize)
     lanes, team = _one_warp(work, vector_bytes, LINE_BYTES, HELD_REGISTERS)
     pieces = min(team.pieces, _SHORT_VALUES // lanes)
     if work.length > pieces * team.depth:

@@ -96,7 +96,7 @@ def _streamed_registers(work: Work, lanes: int, interleaved: int) -> int:
     formula, in_pairs = work.formula, interleaved == 2
     if formula.wants_runs and formula.reduces:
         return 32 if lanes < 8 else 16
-    if geometry.is_laborious(work) and lanes == 2:
+    if geometry.is_laborious(work):
         return 32
     if (formula.weighs and in_pairs) or work.elements[0].written:
         return 8

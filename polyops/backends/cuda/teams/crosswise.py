@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from polyops.backends.cuda.spec import BLOCK_THREADS, HANDED_BYTES, LINE_BYTES, MOST_THREADS, SECTOR_BYTES, WARP
 from polyops.backends.cuda.teams.blocks import FEWEST_THREADS, most_teams
-from polyops.backends.cuda.teams.geometry import Chip, Geometry, is_laborious, power_of_two
+from polyops.backends.cuda.teams.geometry import Chip, Geometry, power_of_two
 from polyops.backends.work import Walk, Work
 
 _ROOMY_THREADS = 512  # in a multiprocessor: a larger block has too few registers for threads like these
@@ -69,11 +69,11 @@ def _stranded(work: Work, geometry: Geometry) -> Geometry | None:
     return geometry._replace(kernel="stranded", team=team, warps=1)
 
 
-def _clustered(work: Work, geometry: Geometry, chip: Chip) -> Geometry:
+def _clustered(geometry: Geometry, chip: Chip) -> Geometry:
     """Each warp takes a block of its own."""
     if geometry.warps > chip.most_blocks:
         return geometry
-    resident = _ROOMY_THREADS if is_laborious(work) else MOST_THREADS
+    resident = MOST_THREADS if geometry.team.resident_threads > _ROOMY_THREADS else _ROOMY_THREADS
     team = replace(geometry.team, most_warps=1, most_blocks=geometry.warps, resident_threads=resident)
     return geometry._replace(team=team, warps=1, blocks=geometry.warps)
 
@@ -84,5 +84,5 @@ def thinned(work: Work, geometry: Geometry, chip: Chip) -> Geometry:
         return geometry
     keeps_loads = not work.emits and not work.formula.wants_runs and crossed.walks == work.elements
     keeping = geometry._replace(team=replace(geometry.team, keeps_loads=keeps_loads))
-    thin = _stranded(work, keeping) if geometry.kernel == "held" else _clustered(work, keeping, chip)
+    thin = _stranded(work, keeping) if geometry.kernel == "held" else _clustered(keeping, chip)
     return thin if thin and teams_in_block(work, thin, crossed) > 1 else geometry

@@ -77,7 +77,8 @@ def is_heavy(work: Work) -> bool:
 
 def is_laborious(work: Work) -> bool:
     """Where float64 exponentials are all that there is to do, few threads fit, so each loads more at once."""
-    return is_heavy(work) and not (work.emits or work.across or work.formula.wants_runs)
+    is_wide = element_bytes(work) == work.formula.dtype.itemsize == 8
+    return work.formula.weighs and is_wide and not (work.emits or work.across)
 
 
 def _unpacks(work: Work, values: int) -> bool:
@@ -133,7 +134,8 @@ def streamed(work: Work, lanes: int, team: Team, teams: int, is_small: bool) -> 
         fewest = max(4 if formula.weighs and not work.emits else 2, SHORTEST_PART // (warps * warp_columns))
         each = min(max(chunks * (1 if work.batch_invariant else teams) * warps // _WARPS_WANTED, fewest), _MOST_CHUNKS)
     roomy = (lanes * team.pieces > 16 and not work.has_repeats) or (work.across and not is_small) or is_heavy(work)
-    team = replace(team, most_warps=BLOCK_WARPS, resident_threads=768 if roomy else MOST_THREADS)
+    resident = 512 if is_laborious(work) else 768 if roomy else MOST_THREADS
+    team = replace(team, most_warps=BLOCK_WARPS, resident_threads=resident)
     return Geometry("streamed", lanes, team, warps, part=each * warps * warp_columns if each < chunks else None)
 
 
