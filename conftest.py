@@ -1,5 +1,6 @@
 """The suite's options, and the backends that tests run on."""
 
+import gc
 import importlib
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from polyops import dispatch
 from polyops.backends.cuda import probe
 from polyops.testing.parity import placer, to_numpy
 
+gc.set_threshold(100_000)  # compiling makes so many objects that the default would add a tenth to its time
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from schedule_probe import AMPERE, HOPPER, problem_for
+from schedule_probe import AMPERE, HOPPER, plan_of, problem_for
 
 from polyops.backends.cuda import grids, schedules
 from polyops.backends.cuda.spec import MOST_THREADS, WARP
@@ -21,9 +21,12 @@ def draw_layout(rng, shape, dtype):
 
 
 def order_of_summation(launches):
+    def warps_in_all(grid):
+        return grid.block[0] // WARP * grid.spec.team.strands * grid.cluster
+
     return [
-        (one.lanes, one.team.depth, one.team.pieces, one.team.interleaved, one.warps, one.blocks)
-        for work, one in launches
+        (one.lanes, one.team.depth, one.team.pieces, one.team.interleaved, one.warps, one.blocks, warps_in_all(grid))
+        for work, one, grid in launches
         if work.formula.reduces
     ]
 
@@ -33,8 +36,8 @@ def test_random_layouts(op, monkeypatch):
     rng, launches, of_teams = np.random.default_rng(0), [], grids.of_teams
 
     def recording(work, geometry, *rest, **more):
-        launches.append((work, geometry))
-        return of_teams(work, geometry, *rest, **more)
+        launches.append((work, geometry, grid := of_teams(work, geometry, *rest, **more)))
+        return grid
 
     monkeypatch.setattr(grids, "of_teams", recording)
     for _ in range(1000):
@@ -50,7 +53,7 @@ def test_random_layouts(op, monkeypatch):
         for grid in schedules.plan_for(work_for(problem), chip).grids:
             threads = math.prod(grid.block)
             assert threads <= grid.spec.most_threads <= MOST_THREADS and threads % WARP == 0, problem
-        for work, geometry in launches:
+        for work, geometry, _ in launches:
             if work.across:  # the last vector may overlap the one before, but only to read
                 assert work.rows[-1] >= geometry.lanes, problem
                 assert not work.emits or work.rows[-1] % geometry.lanes == 0, problem
@@ -59,3 +62,10 @@ def test_random_layouts(op, monkeypatch):
             launches.clear()
             schedules.plan_for(work_for(problem_for(op, ArrayInfo.contiguous((shape[axis],), dtype), 0)), chip)
             assert order == order_of_summation(launches), problem
+
+
+@pytest.mark.parametrize("op", ["softmax", "sum", "max", "max_grad"])
+@pytest.mark.parametrize(("shape", "axis"), [((512, 256), 0), ((8, 16, 56, 56), 1), ((20_000, 64), 0)])
+def test_vectors_run_across_rows_that_lie_abreast(op, shape, axis, monkeypatch):
+    plan = plan_of(op, np.zeros(shape, np.float32), axis, monkeypatch, options=False)
+    assert all(grid.spec.layout.across and not grid.spec.crossed for grid in plan.grids)

@@ -116,7 +116,10 @@ class Formula:
         return ()
 
     def rebase(self, row: Values, sums: Sums, old: Value, new: Value) -> Sums:
-        """Sums taken under the peak `old`, as they would be under `new`, which is no lower."""
+        """Sums taken under the peak `old`, as they would be under `new`, which is no lower.
+
+        Schedules differ in how often they call it, so it must change neither zeros nor sums whose peak stays.
+        """
         return sums
 
     def finish(self, row: Values, peak: Value, sums: Sums) -> dict[str, Value]:

@@ -41,7 +41,7 @@ def draws(job: CpuJob) -> Value:
 
 @step
 def first_position(job: CpuJob, rows: Values, lane: Value) -> Value:
-    if not job.has_runs:
+    if not job.has_runs:  # a loop that never runs is still compiled
         return constant(0)
     return rows["@position"] + minimum(lane, rows.last_lane) * job.word(f"position.row{job.layout.row_rank - 1}")
 

@@ -89,7 +89,7 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
         misaligned = frozenset(itertools.compress(work.arguments, flags))
         return _runner(_plan_that_fits(work, ordinal, misaligned), library, device, ordinal)
 
-    runner(bytes(len(problem.operands)))
+    runner(bytes(len(problem.operands)))  # the usual kernels compile, or fail to, while the call is planned
 
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
         words = pack(arrays, scalars)

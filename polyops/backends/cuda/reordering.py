@@ -14,7 +14,8 @@ _FEWEST_CROSSED_BYTES = 16  # of a column, in a block: with fewer, reading costs
 def in_any_order(work: Work) -> Work:
     """Maxima, counts and sums of integers have the same bits in any order, so transposed rows may take any teams."""
     formula, source = work.formula, work.elements[0]
-    if formula.reduces and formula.is_exact and 0 < abs(source.rows[-1]) < abs(source.columns[-1]):
+    is_transposed = not work.across and 0 < abs(source.rows[-1]) < abs(source.columns[-1])
+    if is_transposed and formula.reduces and formula.is_exact:
         return replace(work, across=not work.emits, batch_invariant=False)
     return work
 

@@ -32,6 +32,7 @@ def add_up(job: CudaJob, rows: tuple[Values, ...]) -> None:
     count = job.team.strands
     own = crossing.own_states(job, [state for row in rows for state in _strands(job, row)])
     for turn, row in enumerate(rows):
-        warps = [combining.merged_by_warp(job, row, state) for state in own[turn * count : (turn + 1) * count]]
+        strands = own[turn * count : (turn + 1) * count]
+        warps = [combining.merged(job, row, [state], job.team.depth) for state in strands]
         absent = [job.identity(1)] * (power_of_two(count) - count)
         finished(job, row, cluster.merged(job, row, combining.merged(job, row, warps + absent, levels=1)))

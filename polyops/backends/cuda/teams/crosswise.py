@@ -1,4 +1,4 @@
-"""Finds operands that lie across the teams' rows, and chooses how many teams share a block to move them."""
+"""Finds operands that lie across the teams' rows, and fits enough teams in a block to move them well."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -70,7 +70,7 @@ def _stranded(work: Work, geometry: Geometry) -> Geometry | None:
 
 
 def _clustered(geometry: Geometry, chip: Chip) -> Geometry:
-    """Each warp takes a block of its own."""
+    """Each warp takes a block of its own, if a cluster can have that many."""
     if geometry.warps > chip.most_blocks:
         return geometry
     resident = MOST_THREADS if geometry.team.resident_threads > _ROOMY_THREADS else _ROOMY_THREADS
@@ -79,7 +79,7 @@ def _clustered(geometry: Geometry, chip: Chip) -> Geometry:
 
 
 def thinned(work: Work, geometry: Geometry, chip: Chip) -> Geometry:
-    """The same order of summation, by teams with one warp in a block, so that it covers more of each column."""
+    """The same order of summation, by teams with fewer warps in a block, or with less to hand over."""
     if work.across or not work.formula.reduces or not (crossed := find(work)):
         return geometry
     keeps_loads = not work.emits and not work.formula.wants_runs and crossed.walks == work.elements
