@@ -19,7 +19,9 @@ _C = torch._C
 _guards, _eval_frame, _Mode = _C._dynamo.guards, _C._dynamo.eval_frame, _C._TorchDispatchModeKey
 _forward_ad = torch.autograd.forward_ad
 _mode_count, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_has_function_mode = _C._is_torch_function_mode_enabled
+_TRACING_MODES = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # What torch.compile's own code calls. A build without CUDA lacks some.
 empty_on_cpu, empty_on_cuda = _guards._empty_strided_cpu, _guards._empty_strided_cuda
@@ -28,6 +30,7 @@ current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 storage_address, storage_use_count = _C._storage_address, _C._storage_Use_Count
 without_dispatch_modes = _C._DisableTorchDispatch
 is_transforming = _C._are_functorch_transforms_active
+has_storage = _C._has_storage
 is_zero_tensor = torch.Tensor._is_zerotensor
 FakeTensor = torch._subclasses.FakeTensor
 EXTENSION_PATH = _C.__file__  # the shared object that links all the rest of PyTorch
@@ -36,7 +39,7 @@ EXTENSION_PATH = _C.__file__  # the shared object that links all the rest of PyT
 def is_intercepted(tensor: Any) -> bool:
     """Whether a subclass, mode, transform or tracer may want to see what is done with this tensor."""
     return (
-        type(tensor) not in _PLAIN_TYPES
+        type(tensor) not in PLAIN_TYPES
         or _mode_count() > 0
         or is_transforming()
         or _forward_ad._current_level >= 0
@@ -46,8 +49,11 @@ def is_intercepted(tensor: Any) -> bool:
 
 def is_tracing() -> bool:
     """Whether this call is being recorded, to be run again without its Python code."""
-    modes = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
-    return _is_jit_tracing() or any(_C._get_dispatch_mode(mode) is not None for mode in modes)
+    return (
+        _is_jit_tracing()
+        or (_mode_count() > 0 and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
+        or (_has_function_mode() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+    )
 
 
 def has_tangent(tensor: Any) -> bool:
