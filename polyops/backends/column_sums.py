@@ -4,17 +4,18 @@ The rows are dealt into bands. One task or block takes each band, and leaves its
 array. An ordinary outer reduction then adds those rows and rounds once, so the order is fixed and needs no atomics.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from polyops.arrays.library import Library
 from polyops.codegen.formula import Formula, Named, Scope, Vectors
 from polyops.codegen.loop_nest import LoopNest, nest_for
+from polyops.core.launches import in_order, picker
 from polyops.core.problem import ArrayInfo, Operand, Problem, Role, half_names
 from polyops.core.registry import Launch, Prepare
 from polyops.core.shapes import ceil_div
-from polyops.core.symbolic import per_shape, smaller
+from polyops.core.symbolic import smaller
 
 MAX_CHAIN = 256  # additions to one partial sum: a float32 would drift with more
 _SHORTEST_ROW = 16  # shorter rows leave most of a vector's lanes idle
@@ -84,7 +85,8 @@ def _totals(problem: Problem, results: Sequence[Operand], bands: int) -> Problem
     totals = tuple(Operand(f"total{number}", info, role=Role.ROW) for number, info in enumerate(infos))
     misaligned = frozenset(new.name for new, old in zip(totals, results, strict=True) if old.name in problem.misaligned)
     formula = _Totals(problem.compute, len(results))
-    return Problem(formula, partials.shape, (0,), inputs, totals, misaligned=misaligned, threads=problem.threads)
+    planned: dict[str, Any] = {"scalars": problem.scalars, "misaligned": misaligned, "threads": problem.threads}
+    return Problem(formula, partials.shape, (0,), inputs, totals, **planned)
 
 
 def with_totals(
@@ -93,17 +95,7 @@ def with_totals(
     """`banded`, which runs the problem's `banded_nest`, and then the reduction over its bands."""
     positions = [position for position, operand in enumerate(problem.operands) if operand.role is Role.COLUMN]
     totals = _totals(problem, [problem.operands[position] for position in positions], bands)
-    allocate = library.allocator(totals.shape, problem.compute, device)
-    return _in_order(banded, prepare(totals, library, device), allocate, positions)
-
-
-@per_shape
-def _in_order(banded: Launch, add_bands: Launch, allocate: Callable[[], Any], positions: list[int]) -> Launch:
-    def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        operands = list(arrays)
-        for position in positions:
-            operands[position] = allocate()
-        banded(operands, scalars)
-        add_bands([group[position] for group in (operands, arrays) for position in positions], ())
-
-    return launch
+    count, allocate = len(problem.operands), library.allocator(totals.shape, problem.compute, device)
+    partials = {position: count + number for number, position in enumerate(positions)}
+    picks = [picker([partials.get(i, i) for i in range(count)]), picker([*partials.values(), *positions])]
+    return in_order([banded, prepare(totals, library, device)], picks, [allocate] * len(positions))

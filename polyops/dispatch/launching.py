@@ -8,6 +8,7 @@ from polyops.arrays import library_of
 from polyops.arrays.library import Library
 from polyops.core import dtypes, shapes
 from polyops.core.errors import ArgumentError, ArgumentTypeError
+from polyops.core.launches import picker
 from polyops.core.problem import ArrayInfo, Problem, Role
 from polyops.core.registry import Kernel, Launch
 from polyops.core.symbolic import per_shape
@@ -87,7 +88,7 @@ def direct(problem: Problem, kernel: Kernel, library: Library, device: str, has_
     launch = steps.prepare(problem, kernel, library, device)
     allocators = [library.allocator(result.shape, result.dtype, device) for result in problem.results]
     sources = [operand.source or 0 for operand in problem.inputs]
-    operands = steps.picker([*sources, *range(-len(allocators), 0)])  # of the arrays, followed by the results
+    operands = picker([*sources, *range(-len(allocators), 0)])  # of the arrays, followed by the results
     if len(allocators) == 1 and not has_out:
         return _one_result(launch, allocators[0], operands)
     return _any_results(launch, allocators, operands, problem.out_position if has_out else None)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 from polyops import backends
 from polyops.core import dtypes, registry
 from polyops.core.errors import ArgumentTypeError
+from polyops.core.launches import picker
 from polyops.core.problem import ArrayInfo, Operand, Problem
-from polyops.dispatch.steps import picker
 
 Array = Any  # of NumPy, CuPy, PyTorch, JAX or Dask, or anything that NumPy takes as one
 Arrays = tuple[Array, ...]

@@ -1,25 +1,15 @@
 """Prepares a problem's kernel, or the kernels of its steps with the temporary arrays between them."""
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from polyops.arrays.library import Library
 from polyops.backends import column_sums
+from polyops.core.launches import in_order, picker
 from polyops.core.problem import Problem, Role
 from polyops.core.registry import Kernel, Launch
-from polyops.core.symbolic import per_shape
-
-Pick = Callable[[Sequence[Any]], tuple[Any, ...]]
-
-
-def picker(positions: Sequence[int]) -> Pick:
-    """A function that gives those items of a tuple. It gives a tuple even for one."""
-    if len(positions) > 1:
-        return operator.itemgetter(*positions)
-    return operator.itemgetter(slice(positions[0], positions[0] + 1 or None) if positions else slice(0))
 
 
 def steps_of(whole: Problem, sums_columns: bool = True) -> list[Problem]:
@@ -53,16 +43,4 @@ def prepare(problem: Problem, kernel: Kernel, library: Library, device: str) -> 
     names += [result.name for result in temporaries]
     launches = [prepare(step, kernel, library, device) for step in steps]
     picks = [picker([names.index(operand.name) for operand in step.operands]) for step in steps]
-    return _in_order(launches, picks, [library.allocator(one.shape, one.dtype, device) for one in temporaries])
-
-
-@per_shape
-def _in_order(launches: list[Launch], picks: list[Pick], allocators: list[Callable[[], Any]]) -> Launch:
-    steps = list(zip(launches, picks, strict=True))
-
-    def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        operands = (*arrays, *[allocate() for allocate in allocators])
-        for run, pick in steps:
-            run(pick(operands), scalars)
-
-    return launch
+    return in_order(launches, picks, [library.allocator(one.shape, one.dtype, device) for one in temporaries])

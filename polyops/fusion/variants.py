@@ -9,9 +9,9 @@ import numpy as np
 
 from polyops.core import dtypes
 from polyops.core.errors import ArgumentError, ArgumentTypeError, StateError
+from polyops.core.launches import picker
 from polyops.core.problem import Operand, Problem
 from polyops.dispatch.op import Gradient, Op
-from polyops.dispatch.steps import picker
 from polyops.fusion import problems
 from polyops.fusion.traced import unsupported
 from polyops.fusion.tracing import Float, Graph, trace

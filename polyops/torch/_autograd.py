@@ -9,11 +9,11 @@ from torch import Tensor
 
 from polyops.arrays import library_of
 from polyops.core.errors import ArgumentError
+from polyops.core.launches import picker
 from polyops.core.symbolic import per_shape
 from polyops.dispatch.cache import dispatching
 from polyops.dispatch.op import Arrays, Call, Op, Plan
 from polyops.dispatch.planning import infos_of
-from polyops.dispatch.steps import picker
 from polyops.torch._internals import quick_apply
 from polyops.torch._refusals import lost_gradient, out_error, refuse_create_graph
 
