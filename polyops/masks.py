@@ -84,6 +84,12 @@ def unsigned(name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def check_replayable(name: str, array: Array, x: Array) -> None:
+    """For an array that a CUDA graph of a call on `x` should read at each replay."""
+    if library_of(x).is_capturing(library_of(x).device(x)) and library_of(array).device(array) == "cpu":
+        raise StateError(f"the {name} is on the host, where a CUDA graph would not see it change: move it to the GPU")
+
+
 def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, backend: Any) -> DropoutMask:
     """Validates a forward call's arguments. The caller fills in the shape."""
     with naming(op):
@@ -92,10 +98,9 @@ def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, b
             seed = library_of(x).fresh_seed(x) if training else 0
         elif isinstance(seed, np.generic) or not hasattr(seed, "shape"):
             seed = unsigned("seed", seed)
-        elif library_of(x).is_capturing(library_of(x).device(x)) and library_of(seed).device(seed) == "cpu":
-            raise StateError("the seed is on the host, where a CUDA graph would not see it change: move it to the GPU")
-        else:  # the caller may go on counting in that array before the gradient is due
-            seed = library_of(seed).copy(seed)
+        else:
+            check_replayable("seed", seed, x)
+            seed = library_of(seed).copy(seed)  # the caller may go on counting in it before the gradient is due
         if backend == "cudnn" and offset:
             raise ArgumentError(f"backend 'cudnn' takes no offset, but got offset={offset}")
         if backend == "cudnn" and not isinstance(seed, int):

@@ -32,6 +32,7 @@ class Role(enum.Enum):
     ELEMENT = "a value per element"
     ROW = "a value per row"
     COLUMN = "a result with a value per column, summed over all rows"
+    RANKED = "k values per row, along the reduced axis. It has `dims`"
     TABLE = "a vector that the formula indexes itself"
 
 
@@ -103,7 +104,7 @@ class Problem:
     # Values that change at every call, such as a seed. They reach the launch and not the plan's key.
     scalars: Mapping[str, np.dtype] = field(default_factory=dict, hash=False)
     check: ValueCheck | None = None
-    option_check: ValueCheck | None = None  # of an option with a value per row. Each part of a call repeats it
+    option_checks: tuple[ValueCheck, ...] = ()  # of options with a value per row. Each part of a call repeats them
     is_batch_invariant: bool = True  # whether the last axis has the promise of the same bits in any batch
     constants: Mapping[str, Constant] = field(default_factory=dict, hash=False)  # those of a traced formula
     # Where no one formula gives all the results: the problems that do, in order, which share arrays by name.

@@ -16,6 +16,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from polyops.arrays import with_axes
+from polyops.codegen.selection.formula import Selection
 from polyops.core import dtypes
 from polyops.core.problem import Operand, Problem, Role
 from polyops.core.shapes import Shape, ceil_div
@@ -84,6 +85,8 @@ class _Builder:
         whole, per_row = self.parts.whole, operand.role is Role.ROW
         chunks = self.row_chunks(tuples.numblocks) if per_row else self.first.chunks
         chunks = tuple((2 * own[0],) if axis == operand.halved else own for axis, own in enumerate(chunks))
+        if operand.role is Role.RANKED:
+            chunks = tuple((operand.shape[axis],) if axis in whole.axes else own for axis, own in enumerate(chunks))
         array = self.blocks(operator.getitem, (tuples, position), chunks, operand.info.dtype)
         return array if array.ndim == len(operand.info.shape) else array.squeeze(whole.axes)
 
@@ -181,9 +184,19 @@ def _of_traced(parts: InParts, arrays: dict[str, Array], like: Array) -> list[Ar
     return [arrays[result.name] for result in parts.whole.results]
 
 
+def _of_selection(parts: InParts, arrays: Named) -> list[Array]:
+    """It needs each row in one chunk."""
+    whole, first = parts.whole, _leading(arrays["x"])
+    if _part_count(first, whole.axes) > 1:
+        first = _chunked(first, tuple(-1 if axis in whole.axes else "auto" for axis in range(first.ndim)))
+    return _of_problem(parts, first, "x", arrays)
+
+
 def lazy_results(parts: InParts, arrays: Sequence[Array]) -> list[Array]:
     whole = parts.whole
     named = {operand.name: arrays[operand.source or 0] for operand in whole.inputs}
+    if isinstance(whole.formula, Selection):
+        return _of_selection(parts, named)
     if any(operand.dims is not None for operand in whole.operands):
         return _of_traced(parts, named, arrays[0])
     first_name = next((operand.name for operand in whole.inputs if operand.source == 0), tasks.UNREAD)

@@ -65,7 +65,7 @@ def delivered(results: Any, position: int, out: Any) -> Any:
 
 def checking_values(problem: Problem, arrays: Arrays, plan: Plan) -> Plan:
     """`plan`, after the problem's checks of inputs' values. That never waits for a GPU, or computes a lazy array."""
-    for name, function, arguments in filter(None, (problem.option_check, problem.check)):
+    for name, function, arguments in filter(None, (*problem.option_checks, problem.check)):
         source = next(operand.source or 0 for operand in problem.inputs if operand.name == name)
         library = library_of(arrays[source])
         if not library.is_lazy and library.device(arrays[source]) == "cpu":

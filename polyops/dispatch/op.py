@@ -94,6 +94,7 @@ class Op:
     default_scalars: tuple[Any, ...] = ()  # for a caller that passes only arrays and options, every array among them
     is_traced: bool = True  # `infer` can run on symbolic sizes, and on symbols for the options annotated as floats
     expand: Callable[..., Any] | None = None  # the op in NumPy, for a fused function. It takes the arguments of `infer`
+    is_discrete: bool = False  # it gives only indices, so it takes arrays that require grad and records nothing
     function: Any = None  # the public one
 
     def __post_init__(self) -> None:

@@ -43,6 +43,8 @@ def _problem_of(part: Part, given: dict[str, Operand]) -> Problem:
 
     def sized(result: Operand) -> Operand:
         own = shapes.reduced_shape(shape, whole.axes, keepdims=True) if result.role is Role.ROW else shape
+        if result.role is Role.RANKED:
+            own = tuple(result.shape[axis] if axis in whole.axes else size for axis, size in enumerate(shape))
         own = tuple(size * (1 + (axis == result.halved)) for axis, size in enumerate(own))
         return replace(result, info=ArrayInfo.contiguous(own, result.dtype))
 

@@ -22,6 +22,7 @@ globals().update({name: op.function for name, op in registry.OPS.items()})
 __all__ = sorted(registry.OPS)
 
 if TYPE_CHECKING:  # for editors and type checkers, which run no code
+    from polyops.ops._argmax import *  # noqa: F403
     from polyops.ops._cross_entropy import *  # noqa: F403
     from polyops.ops._dropout import *  # noqa: F403
     from polyops.ops._extrema import *  # noqa: F403
@@ -29,7 +30,9 @@ if TYPE_CHECKING:  # for editors and type checkers, which run no code
     from polyops.ops._logsumexp import *  # noqa: F403
     from polyops.ops._norms import *  # noqa: F403
     from polyops.ops._rope import *  # noqa: F403
+    from polyops.ops._sampling import *  # noqa: F403
     from polyops.ops._softmax import *  # noqa: F403
     from polyops.ops._sums import *  # noqa: F403
     from polyops.ops._swiglu import *  # noqa: F403
     from polyops.ops._token_logprobs import *  # noqa: F403
+    from polyops.ops._top_k import *  # noqa: F403

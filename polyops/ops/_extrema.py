@@ -71,7 +71,7 @@ class ExtremumGrad(Extremum):
         return (where(self.keys(at)[0] == at.row_max, at.share, at.elsewhere),)
 
 
-def _choosing(x: Operand, axis: Axis, keepdims: bool) -> tuple[shapes.Shape, shapes.Shape]:
+def choosing(x: Operand, axis: Axis, keepdims: bool) -> tuple[shapes.Shape, shapes.Shape]:
     axes, rows = checks.reduction(x, axis, keepdims)
     if not all(x.shape[one] for one in axes):
         raise ArgumentError(f"x has shape {x.shape}, so axis={axis!r} holds nothing to choose from")
@@ -79,7 +79,7 @@ def _choosing(x: Operand, axis: Axis, keepdims: bool) -> tuple[shapes.Shape, sha
 
 
 def _extremum(x: Operand, /, axis: Axis, keepdims: bool, dtype: DTypeLike, *, least: bool) -> Problem:
-    axes, rows = _choosing(x, axis, keepdims)
+    axes, rows = choosing(x, axis, keepdims)
     result = checks.chosen_dtype(dtype, x.dtype, [FLOAT32] * (x.dtype in dtypes.FLOATS))
     return Problem(
         Extremum(dtypes.widened(x.dtype), least), x.shape, axes, (x,), (checks.row_result("result", rows, result),)
@@ -89,7 +89,7 @@ def _extremum(x: Operand, /, axis: Axis, keepdims: bool, dtype: DTypeLike, *, le
 def _extremum_grad(
     x: Operand, dy: Operand, /, axis: Axis, keepdims: bool, ties: str, dtype: DTypeLike, *, least: bool
 ) -> Problem:
-    (axes, rows), (compute, result) = _choosing(x, axis, keepdims), checks.float_dtypes(x, dtype)
+    (axes, rows), (compute, result) = choosing(x, axis, keepdims), checks.float_dtypes(x, dtype)
     exact = x.dtype in (INT64, UINT64)  # integers above 2**53 that differ could tie as floats
     inputs, results = (replace(x, exact=exact), checks.per_row(dy, rows)), (checks.output(x.shape, result),)
     options = {"ties": checks.choice("ties", ties, ("split", "all"))}

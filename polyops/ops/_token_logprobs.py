@@ -89,7 +89,7 @@ def _logprobs(
         checks.same_shape(replace(temperatures, name="temperature"), ids.shape)
         inputs = (*problem.inputs, replace(temperatures, role=Role.ROW, keyword=True))
         check = ValueCheck("temperatures", _check_temperatures, (compute,))
-        problem = replace(problem, inputs=inputs, option_check=check)
+        problem = replace(problem, inputs=inputs, option_checks=(check,))
     dtype = checks.chosen_dtype(dtype, compute, [FLOAT32])
     entropies = [checks.row_result("entropy", ids.shape, dtype, keyword=True)] * entropy
     return replace(problem, results=(checks.row_result("logprob", ids.shape, dtype), *entropies), options=options)

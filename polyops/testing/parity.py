@@ -37,6 +37,9 @@ def to_numpy(array: Any) -> np.ndarray:
 def assert_close(found: Any, expected: Expected, what: Any = "", bound: float | None = None) -> None:
     """`bound` replaces the relative bound of `found`'s dtype, where it is wider or the dtype is float32."""
     found = to_numpy(found)
+    if isinstance(expected, reference.Drawn):  # one draw is right if it is possible
+        chances = np.take_along_axis(expected.value, found[..., None], -1)[..., 0]
+        expected = Expected(np.where(chances > 0, found, expected.value.argmax(-1)), np.zeros(()))
     value, magnitude = np.asarray(expected.value), np.asarray(expected.magnitude)
     if found.shape != value.shape:
         raise AssertionError(f"{what}: shape {found.shape}, expected {value.shape}")

@@ -20,6 +20,7 @@ from polyops.testing._reference_basics import (
     log_softmax,
 )
 from polyops.testing._reference_losses import *  # noqa: F403
+from polyops.testing._reference_selection import *  # noqa: F403
 
 # The relative errors that are promised in float32, where they are smaller than the usual one.
 FLOAT32_BOUNDS = {"sum": 1e-6, "mean": 1e-6, "sum_squares": 1e-6}

@@ -130,7 +130,7 @@ class TorchTensors(Library):
 
     def take_over(self, call: Call, arrays: tuple[Any, ...], out: Any, plain: Callable[[], Plan]) -> Plan | None:
         is_recorded = any(map(_autograd.records_gradient, (*arrays, out, *call.options)))
-        return _autograd.plan_for(call, arrays, out, plain) if is_recorded else None
+        return _autograd.plan_for(call, arrays, out, plain) if is_recorded and not call.op.is_discrete else None
 
     def allocator(self, shape: Shape, dtype: np.dtype, device: str) -> Callable[[], Any]:
         kind, size = torch_dtype(dtype), math.prod(shape) * dtype.itemsize

@@ -54,7 +54,7 @@ def test_gradient_agrees_with_finite_differences(kernel):
     def forward(point):
         results = getattr(ops, name)(point, *labels, **keywords)
         results = results if isinstance(results, tuple) else (results,)
-        return [result for result in results if hasattr(result, "dtype")], results[-1]
+        return [result for result in results if getattr(result, "dtype", None) == np.float64], results[-1]
 
     values, mask = forward(x)
     upstream = [rng.standard_normal(np.shape(value)) for value in values]

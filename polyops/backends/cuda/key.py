@@ -15,7 +15,7 @@ LINE_BYTES = 128
 EXCHANGE_BYTES = 32  # that a thread passes to another at once, in a transpose
 PASSES = ("keys", "terms", "outputs")  # over a tile, in each round
 
-Kernel = Literal["resident", "looped", "banded"]
+Kernel = Literal["resident", "looped", "banded", "chunk_maxima", "selection"]
 
 
 def rounds_of(formula: Formula) -> tuple[Formula, ...]:

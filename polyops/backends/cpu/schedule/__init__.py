@@ -7,10 +7,11 @@ import math
 from dataclasses import replace
 
 from polyops.backends.cpu import tuning
-from polyops.backends.cpu.schedule import inner, outer, panels
+from polyops.backends.cpu.schedule import inner, outer, panels, selection
 from polyops.backends.cpu.schedule.runs import KernelKey, Run, Schedule, reuses_exps, size_of
 from polyops.codegen.layout import StrideKind, bind
 from polyops.codegen.loop_nest import LoopNest
+from polyops.codegen.selection.formula import Selection
 from polyops.core.shapes import ceil_div
 
 _FEWEST_OUTER_ROWS = 4  # with fewer rows side by side, transposing them is quicker
@@ -66,6 +67,8 @@ def _row_per_lane(nest: LoopNest) -> Schedule:
 
 def schedule_for(nest: LoopNest, threads: int) -> Schedule:
     """A formula with earlier rounds must pass `fuses_rounds`."""
+    if isinstance(nest.formula, Selection):
+        return selection.schedule(nest, threads)
     if nest.column_results:
         return Schedule([inner.whole_rows(nest)])
     if _is_small_total(nest):

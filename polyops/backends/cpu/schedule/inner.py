@@ -30,7 +30,7 @@ def _lanes(nest: LoopNest) -> int:
     return tuning.power_of_two_within(nest.length, lanes)
 
 
-def _leaves_idle(tasks: int, threads: int) -> bool:
+def leaves_idle(tasks: int, threads: int) -> bool:
     return 5 * tasks < 4 * ceil_div(tasks, threads) * threads
 
 
@@ -117,7 +117,7 @@ class _Segmented(NamedTuple):
 def schedule(nest: LoopNest, threads: int) -> Schedule:
     rows = _Segmented(nest, _lanes(nest))
     has_room = not rows.exps_bytes or rows.workspace_bytes <= 3 * tuning.SCRATCH_BYTES
-    shares_rows = rows.segments > 1 and _leaves_idle(nest.row_count, threads) and has_room
+    shares_rows = rows.segments > 1 and leaves_idle(nest.row_count, threads) and has_room
     if nest.formula.earlier_rounds or (not shares_rows and rows.row_bytes <= tuning.SCRATCH_BYTES):
         return Schedule([rows.run(_EVERY_STAGE)])
     return Schedule([rows.run(stage) for stage in rows.stages], rows.workspace_bytes)
@@ -146,7 +146,7 @@ def packed_schedule(nest: LoopNest, threads: int) -> Schedule:
     rows, cut = _Segmented(nest, _lanes(nest), _panel_segment(nest)), panels.cut(nest, nest.length, threads)
     # In stages a row is transposed twice, if it has an output. Otherwise smaller panels cost nothing.
     repays = nest.formula.reduces and (nest.outputs or cut.size <= tuning.TILE_BYTES)
-    suits = repays and not cut.wastes_lines and not _leaves_idle(cut.count, threads)
+    suits = repays and not cut.wastes_lines and not leaves_idle(cut.count, threads)
     if cut.fits and rows.row_bytes <= panels.PARAMS_START and (suits or rows.segments == 1):
         return Schedule([rows.packed_run(_EVERY_STAGE, cut)])
     rows, cut = rows._replace(may_keep_exps=False), panels.cut(nest, rows.segment, threads)

@@ -40,7 +40,7 @@ def slots_to_read(emitter: CudaEmitter, count: int) -> tuple[list[Value], int]:
     return [(emitter.place_in_row & (threads - 1)) + start for start in range(0, count, threads)], threads
 
 
-def _over_warp(emitter: CudaEmitter, value: Value, combine: Operator, threads: int) -> Value:
+def over_warp(emitter: CudaEmitter, value: Value, combine: Operator, threads: int) -> Value:
     for bit in range(threads.bit_length() - 1):
         value = combine(ptx.butterfly(value, emitter.group.width << bit), value)
     return value
@@ -49,7 +49,7 @@ def _over_warp(emitter: CudaEmitter, value: Value, combine: Operator, threads: i
 def over_block(emitter: CudaEmitter, name: str, values: Vectors, combine: Operator) -> Vectors:
     """The shared memory of a `name` may be used again only after another barrier, such as another name's."""
     group, warps = emitter.group, emitter.setting("warps")
-    values = tuple(_over_warp(emitter, value, combine, group.threads_per_row) for value in values)
+    values = tuple(over_warp(emitter, value, combine, group.threads_per_row) for value in values)
     if group.max_warps == 1 or not values:
         return values
     count = emitter.key.max_threads // WARP
@@ -59,7 +59,7 @@ def over_block(emitter: CudaEmitter, name: str, values: Vectors, combine: Operat
     ptx.wait_for_block()
     own, threads = slots_to_read(emitter, group.max_warps)
     read = ([slots.read(warp, warps, combine is operator.add) for warp in own] for slots in buffers)
-    return tuple(_over_warp(emitter, tree_reduce(combine, partials), combine, threads) for partials in read)
+    return tuple(over_warp(emitter, tree_reduce(combine, partials), combine, threads) for partials in read)
 
 
 def combined(emitter: CudaEmitter, row: Row, states: Sequence[State], threads: int | None = None) -> State:
@@ -69,7 +69,7 @@ def combined(emitter: CudaEmitter, row: Row, states: Sequence[State], threads: i
 
     def reduced(name: str, values: Vectors, combine: Operator) -> Vectors:
         if threads:
-            return tuple(_over_warp(emitter, value, combine, threads) for value in values)
+            return tuple(over_warp(emitter, value, combine, threads) for value in values)
         return over_block(emitter, name + suffix, values, combine)
 
     maxima = reduced("maxima", tree_reduce(emitter.larger, [own for own, _ in states]), emitter.formula.larger)

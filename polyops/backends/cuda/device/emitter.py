@@ -69,6 +69,11 @@ class CudaEmitter(Emitter):
     def store(self, address: Value, bits: Value, live: Value | None) -> None:
         ptx.store("global", address, bits, live)
 
+    def wait_for_earlier_kernels(self) -> None:
+        """A kernel may start while the one before it ends, and must touch no memory until then."""
+        if self.key.overlaps_launch:
+            ptx.order("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
     def setting(self, name: str) -> Value:
         return self.param(f"grid.{name}").astype(UINT32)
 

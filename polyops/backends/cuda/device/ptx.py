@@ -165,6 +165,11 @@ def store(space: str, address: Value, bits: Value, live: Value | None = None) ->
         instruction(text, [], address + offset, *words, ordered=True)
 
 
+def increment(space: str, address: Value) -> Value:
+    """Adds 1 to an int32 atomically, and returns what it was."""
+    return instruction(f"atom.{space}.add.u32 $0, [$1], 1;", [INT32], address, ordered=True)[0]
+
+
 def butterfly(value: Value, distance: int) -> Value:
     """The value of the thread in this warp whose number differs by the bit `distance`."""
     text = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
@@ -232,6 +237,11 @@ def block_vote(operation: str, condition: Value) -> Value:
 
 def wait_for_block() -> None:
     order("bar.sync 0;")
+
+
+def wait_for_cluster() -> None:
+    """Afterwards each block sees what the others wrote before."""
+    order("barrier.cluster.arrive; barrier.cluster.wait;")
 
 
 def order(text: str) -> None:

@@ -19,8 +19,7 @@ from polyops.core.dtypes import UINT32
 
 def start_kernel(emitter: CudaEmitter) -> None:
     cluster.prepare(emitter)
-    if emitter.key.overlaps_launch:  # it may start while the kernel before it ends, and must touch no memory until then
-        ptx.order("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+    emitter.wait_for_earlier_kernels()
 
 
 @intrinsic

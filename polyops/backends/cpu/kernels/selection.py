@@ -1,0 +1,103 @@
+"""Runs a `Selection`. One thread selects from a row, and threads may share a long row's chunks before that."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyops.backends.cpu import machine
+from polyops.backends.cpu.kernels.emitter import CpuEmitter, CpuRow
+from polyops.backends.cpu.kernels.intrinsics import intrinsic
+from polyops.backends.cpu.schedule.runs import COMBINE, PARTIAL
+from polyops.backends.cpu.tuning import LINE_BYTES
+from polyops.codegen.emitter import Row
+from polyops.codegen.formula import Vectors
+from polyops.codegen.selection.formula import MOST_CHUNKS
+from polyops.codegen.selection.ranked_row import RankedRow
+from polyops.codegen.selection.ranking import key_dtype
+from polyops.codegen.selection.team import Table, Team
+from polyops.codegen.simd import Value, branch, constant, minimum, when, where
+from polyops.codegen.simd.control import Variable, for_range, while_loop
+from polyops.codegen.simd.target import builder
+from polyops.codegen.split import WORKSPACE
+from polyops.core.dtypes import BOOL, INT32, INT64
+from polyops.core.shapes import ceil_div
+
+
+def kernel(emitter: Any, first_task: int, last_task: int, scratch: int) -> None:
+    for task in range(first_task, last_task):
+        run_task(emitter, task, scratch)
+
+
+class HostTable(Table):
+    def load(self, index: Value, lanes: int = 1) -> Value:
+        return machine.load(self.dtype, self.address(index), lanes)
+
+    def store(self, index: Value, value: Value) -> None:
+        machine.store(self.address(index), value)
+
+    def increment(self, index: Value) -> Value:
+        self.store(index, (count := self.load(index)) + 1)
+        return count
+
+
+class OneThread(Team):
+    """Its tables lie in its scratch memory."""
+
+    emitter: CpuEmitter
+    most_chunks = MOST_CHUNKS
+
+    def __init__(self, emitter: CpuEmitter, scratch: Value) -> None:
+        super().__init__(emitter)
+        self._scratch, self._used, self._offsets = scratch, 0, dict[str, int]()
+
+    def table(self, name: str, dtype: np.dtype, count: int) -> Table:
+        if name not in self._offsets:
+            self._offsets[name] = self._used
+            self._used += ceil_div(count * dtype.itemsize, LINE_BYTES) * LINE_BYTES
+        return HostTable(dtype, self._scratch + self._offsets[name])
+
+    def _whole_vector(self, row: Row, first: Value) -> Value:
+        column = self.emitter.column(first.astype(INT64))
+        bits = {one.name: self.emitter.read_bits(one, row, column) for one in self.ranked_inputs}
+        return self.decoded(row, bits).spread(self.lanes)
+
+    def _last_vector(self, row: Row, first: Value) -> Value:
+        values, start = self.table("last_vector", self.formula.dtype, self.lanes), constant(0)
+        values.store(start, constant(self.formula.lowest, values.dtype, self.lanes))
+        with for_range(first, self.length) as column:
+            values.store(column - first, self.element(row, column))
+        return values.load(start, self.lanes)
+
+    def vectors(self, row: Row, firsts: Sequence[Value]) -> list[Value]:
+        (first,) = firsts
+        is_whole = first + self.lanes <= self.length
+        return [branch(is_whole, lambda: self._whole_vector(row, first), lambda: self._last_vector(row, first))]
+
+    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., None]) -> None:
+        left = Variable(machine.as_bits(chosen))
+        with when(left.value != 0):
+            tables = [self.table(f"lanes{number}", INT64, self.lanes) for number in range(len(values))]
+            tables = [HostTable(vector.dtype, table.start) for table, vector in zip(tables, values, strict=True)]
+            for table, vector in zip(tables, values, strict=True):
+                table.store(constant(0), vector)
+            with while_loop(lambda: left.value != 0):
+                lane = left.value.like(builder().cttz(left.value.llvm, constant(True, BOOL).llvm))
+                left.set(left.value & (left.value - 1))
+                visit(*(table.load(lane) for table in tables))
+
+
+@intrinsic
+def run_task(emitter: CpuEmitter, task: Value, scratch: Value) -> None:
+    team, stages = OneThread(emitter, scratch), emitter.param("selection.stages")
+    number, part = emitter.divide(task, "selection.parts")
+    row = emitter.open_row(CpuRow, emitter.coordinates(number, "row", emitter.layout.row_rank))
+    own = team.table("maxima", key_dtype(team.formula.dtype), MOST_CHUNKS)
+    shared = HostTable(own.dtype, emitter.param(WORKSPACE)).address(number * emitter.param("chunk_count"))
+    ranked = RankedRow(team, row, HostTable(own.dtype, where(stages == PARTIAL | COMBINE, own.start, shared)))
+    with when((stages & PARTIAL) != 0):
+        share = emitter.param("selection.chunks").astype(INT32)
+        first = part.astype(INT32) * share
+        ranked.find_maxima(first, minimum(first + share, ranked.chunk_count))
+    with when((stages & COMBINE) != 0):
+        team.formula.select(ranked)

@@ -1,0 +1,123 @@
+"""A block as a team that selects from a row. The blocks of a cluster are peers."""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from polyops.backends.cuda.device import block_reduce, ptx
+from polyops.backends.cuda.device.emitter import CudaEmitter
+from polyops.backends.cuda.key import WARP
+from polyops.backends.cuda.tuning.selection import FUSED_CHUNKS
+from polyops.codegen.emitter import Row
+from polyops.codegen.formula import Vectors
+from polyops.codegen.selection.formula import MOST_CHUNKS
+from polyops.codegen.selection.ranked_row import RankedRow
+from polyops.codegen.selection.ranking import key_dtype
+from polyops.codegen.selection.team import Operator, Table, Team, int32
+from polyops.codegen.simd import Ramp, Value, constant, when, where
+from polyops.codegen.split import WORKSPACE
+from polyops.core.dtypes import INT32, INT64, UINT32
+
+
+@dataclass(frozen=True)
+class DeviceTable(Table):
+    space: str = "shared"
+
+    def load(self, index: Value, lanes: int = 1, live: Value | None = None) -> Value:
+        return ptx.load(self.space, self.dtype, self.address(index), lanes, live)
+
+    def store(self, index: Value, value: Value) -> None:
+        ptx.store(self.space, self.address(index), value)
+
+    def increment(self, index: Value) -> Value:
+        return ptx.increment(self.space, self.address(index))
+
+
+class Block(Team):
+    emitter: CudaEmitter
+    warp_threads = WARP
+
+    def __init__(self, emitter: CudaEmitter) -> None:
+        super().__init__(emitter)
+        self.warps, self.loads_at_once = emitter.group.max_warps, emitter.group.vectors
+        self.thread = emitter.thread.view(INT32)
+        self.has_workspace = WORKSPACE in dict(emitter.layout.params)
+        self.most_chunks = MOST_CHUNKS if self.has_workspace else FUSED_CHUNKS
+        if emitter.group.max_blocks > 1:
+            self.peer, self.peers = emitter.block_rank.view(INT32), emitter.setting("blocks").view(INT32)
+
+    def open_row(self, reads_options: bool) -> tuple[RankedRow, Value]:
+        """This block's row, and its number among the blocks that have that row."""
+        emitter = self.emitter
+        emitter.wait_for_earlier_kernels()
+        number, part = emitter.divide(ptx.special("ctaid.x"), "grid.blocks")
+        row = emitter.locate_row(Row, emitter.coordinates(number, "row", emitter.layout.row_rank))
+        dtype = key_dtype(self.formula.dtype)
+        if self.has_workspace:
+            start = emitter.param(WORKSPACE) + number * emitter.param("chunk_count") * dtype.itemsize
+            maxima = DeviceTable(dtype, start, "global")
+        else:
+            maxima = self.table("maxima", dtype, self.most_chunks)
+        return RankedRow(self, emitter.begin_row(row) if reads_options else row, maxima), part.astype(INT32)
+
+    def table(self, name: str, dtype: np.dtype, count: int) -> DeviceTable:
+        return DeviceTable(dtype, ptx.shared_memory(f"{name}_{dtype.name}", count * dtype.itemsize))
+
+    def vectors(self, row: Row, firsts: Sequence[Value]) -> list[Value]:
+        """Starts every load before it waits for any."""
+        emitter, loaded = self.emitter, []
+        for first in firsts:
+            column = Ramp(first.astype(emitter.index_dtype), 0, self.lanes)
+            inside = (self.columns(first) if emitter.key.ragged else first) < self.length
+            loaded.append(
+                (inside, {one.name: emitter.read_bits(one, row, column, inside) for one in self.ranked_inputs})
+            )
+        return [
+            where(inside, self.decoded(row, bits).spread(self.lanes), self.formula.lowest) for inside, bits in loaded
+        ]
+
+    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., None]) -> None:
+        with when(chosen.any()):
+            for lane in range(self.lanes):
+                with when(chosen[lane]):
+                    visit(*(vector[lane] for vector in values))
+
+    def barrier(self) -> None:
+        ptx.wait_for_block()
+
+    def over_warp(self, value: Value, combine: Operator) -> Value:
+        return block_reduce.over_warp(self.emitter, value, combine, WARP)
+
+    def over_team(self, values: Vectors, combine: Operator) -> Vectors:
+        self.barrier()  # the last reduction may still be reading the same memory
+        return block_reduce.over_block(self.emitter, f"{values[0].dtype.name}_", values, combine)
+
+    def sum_before(self, value: Value) -> Value:
+        """The caller has a barrier between one use and the next."""
+        before, warp, place = constant(0, value.dtype), self.thread // WARP, self.thread % WARP
+        for bit in range(WARP.bit_length() - 1):
+            other = ptx.butterfly(value, 1 << bit)
+            before, value = before + where((place & (1 << bit)) != 0, other, 0), value + other
+        if self.warps == 1:
+            return before
+        totals = self.table("warp_totals", value.dtype, self.warps)
+        with when(place == 0):
+            totals.store(warp, value)
+        self.barrier()
+        return before + self.over_warp(totals.load(place, live=place < warp), operator.add)
+
+    def sum_over_peers(self, values: Vectors) -> Vectors:
+        if self.emitter.group.max_blocks == 1:
+            return values
+        sums, place = self.table("block_sums", INT64, len(values)), self.thread % WARP
+        with when(self.thread == 0):
+            for number, value in enumerate(values):
+                sums.store(int32(number), value)
+        ptx.wait_for_cluster()
+        peer = DeviceTable(INT64, ptx.in_block(sums.start, (place & (self.peers - 1)).view(UINT32)), "shared::cluster")
+        shares = [peer.load(int32(number), live=place < self.peers) for number in range(len(values))]
+        totals = tuple(self.over_warp(share, operator.add) for share in shares)
+        ptx.wait_for_cluster()  # no block may end, or write its sums again, while another reads them
+        return totals

@@ -1,0 +1,46 @@
+"""Chooses the blocks for the stages of a `Selection`."""
+
+from polyops.backends.cuda.key import MAX_THREADS, WARP, RowGroup
+from polyops.backends.cuda.tuning.config import MAX_CLUSTER, Arch, LaunchConfig, power_of_two
+from polyops.codegen.loop_nest import LoopNest
+from polyops.codegen.selection.formula import SHORT_LIST, SHORTEST_CHUNK_BITS, Selection, chunk_count
+from polyops.core.shapes import ceil_div
+from polyops.core.symbolic import larger, smaller
+
+FUSED_CHUNKS = 128  # up to this many in a row, one kernel does both stages
+_LANES = (1 << SHORTEST_CHUNK_BITS) // WARP
+_VECTORS = 4
+_LONGEST_WARP_ROW = 1024
+_FEW_WARPS, _MANY_WARPS = 4, 16
+_MAXIMA_WARPS = 4
+_MOST_STEPS = 4  # of a block that finds maxima
+_FILLING_BLOCKS = 32  # of those, for each multiprocessor
+
+
+def _for_maxima(nest: LoopNest, arch: Arch) -> LaunchConfig:
+    """Its `part` counts chunks."""
+    chunks, at_once = chunk_count(nest.length), _MAXIMA_WARPS * _VECTORS
+    waves = nest.row_count * chunks // (at_once * _FILLING_BLOCKS * arch.multiprocessors)
+    part = at_once * smaller(larger(waves, 1), _MOST_STEPS)
+    group = RowGroup(WARP, _VECTORS, max_warps=_MAXIMA_WARPS)
+    return LaunchConfig("chunk_maxima", _LANES, group, _MAXIMA_WARPS, ceil_div(chunks, part), part)
+
+
+def _for_selecting(warps: int, blocks: int = 1) -> LaunchConfig:
+    group = RowGroup(WARP, _VECTORS, max_warps=warps, max_blocks=1 if blocks == 1 else MAX_CLUSTER)
+    return LaunchConfig("selection", _LANES, group, warps, blocks)
+
+
+def configs_for(nest: LoopNest, arch: Arch) -> list[LaunchConfig]:
+    formula = nest.formula
+    assert isinstance(formula, Selection)
+    has_long_list = formula.list_size > SHORT_LIST
+    if nest.length <= _LONGEST_WARP_ROW and not has_long_list:
+        return [_for_selecting(1)]
+    # How many large blocks each row could have, with all of them on the GPU at once.
+    room = arch.multiprocessors * (MAX_THREADS // WARP // _MANY_WARPS) // larger(nest.row_count, 1)
+    warps = _MANY_WARPS if room > 0 or has_long_list else _FEW_WARPS
+    if nest.length <= FUSED_CHUNKS << SHORTEST_CHUNK_BITS:
+        return [_for_selecting(warps)]
+    blocks = power_of_two(room // 2 + 1, arch.max_blocks) if formula.weighs_all else 1
+    return [_for_maxima(nest, arch), _for_selecting(warps, blocks)]
