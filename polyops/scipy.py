@@ -1,9 +1,12 @@
 """`softmax`, `log_softmax` and `logsumexp` with the signatures and defaults of `scipy.special`.
 
-They take every array type that `ops` takes, and do not need SciPy.
+They take every array type that `ops` takes.
+Only for numbers that no kernel takes, such as complex ones, do they need SciPy.
 """
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,13 +14,18 @@ import numpy as np
 from polyops import ops
 from polyops.arrays import library_of, numpy_arrays
 from polyops.core import dtypes
-from polyops.core.errors import ArgumentError, naming
+from polyops.core.errors import ArgumentError, BackendError, PolyopsError, naming
+from polyops.core.loading import imported
 from polyops.core.shapes import Axis, Shape
 from polyops.dispatch.op import Array
 
 __all__ = ["log_softmax", "logsumexp", "softmax"]
 
 _PYTHON_NUMBERS = (bool, int, float)
+_SPECIAL = {
+    "CuPy": "cupyx.scipy.special",
+    "JAX": "jax.scipy.special",
+}  # SciPy itself cannot read these libraries' arrays
 
 
 def softmax(x: Array, axis: Axis = None) -> Array:
@@ -30,7 +38,10 @@ def softmax(x: Array, axis: Axis = None) -> Array:
     array([[0.25, 0.25],
            [0.25, 0.25]])
     """
-    return ops.softmax(x, axis)
+    try:
+        return ops.softmax(x, axis)
+    except PolyopsError as refusal:
+        return _otherwise(softmax, refusal, x=x, axis=axis)
 
 
 def log_softmax(x: Array, axis: Axis = None) -> Array:
@@ -42,7 +53,10 @@ def log_softmax(x: Array, axis: Axis = None) -> Array:
     >>> log_softmax([1000.0, 1.0])
     array([   0., -999.])
     """
-    return ops.log_softmax(x, axis)
+    try:
+        return ops.log_softmax(x, axis)
+    except PolyopsError as refusal:
+        return _otherwise(log_softmax, refusal, x=x, axis=axis)
 
 
 def logsumexp(a: Array, axis: Axis = None, b: Array = None, keepdims: bool = False, return_sign: bool = False) -> Any:
@@ -56,6 +70,47 @@ def logsumexp(a: Array, axis: Axis = None, b: Array = None, keepdims: bool = Fal
     >>> logsumexp([2, 2], b=[1, -2], return_sign=True)
     (np.float64(2.0), np.float64(-1.0))
     """
+    try:
+        return _logsumexp(a, axis, b, keepdims, return_sign)
+    except PolyopsError as refusal:
+        return _otherwise(logsumexp, refusal, a=a, axis=axis, b=b, keepdims=keepdims, return_sign=return_sign)
+
+
+def _otherwise(function: Callable[..., Any], refusal: PolyopsError, **arguments: Any) -> Any:
+    """For a call that the op refused. Looking only now costs the usual call nothing."""
+    arrays = {name: value for name, value in arguments.items() if name in ("x", "a", "b") and value is not None}
+    if plain := {name: made for name, value in arrays.items() if (made := _made_plain(value)) is not value}:
+        return function(**arguments | plain)
+    if not (dtype := next(filter(None, map(_dtype_without_kernel, arrays.values())), None)):
+        raise refusal from refusal.__cause__
+    modules = (_SPECIAL.get(library_of(value).name) for value in arrays.values())
+    try:
+        special = imported(next(filter(None, modules), "scipy.special"))
+    except ImportError:
+        raise BackendError(f"{function.__name__}: {dtype} input is computed by SciPy: install scipy") from None
+    first = arguments.pop(next(iter(arguments)))  # JAX takes it only by position
+    return getattr(special, function.__name__)(first, **arguments)
+
+
+def _made_plain(array: Any) -> Any:
+    """The same numbers in a form that `ops` takes, if only the form was in the way."""
+    if isinstance(array, np.ma.MaskedArray) and not np.ma.is_masked(array):
+        return np.ma.getdata(array)
+    if library_of(array).name == "Dask" and any(map(math.isnan, array.shape)):
+        return array.copy().compute_chunk_sizes()
+    return array
+
+
+def _dtype_without_kernel(array: Any) -> str | None:
+    """The name of its dtype, if that holds numbers which only SciPy computes with."""
+    try:
+        dtype = dtypes.from_any(_as_array(array).dtype)
+    except (PolyopsError, TypeError):
+        return None
+    return dtype.name if dtype.kind in "cf" and dtype not in dtypes.SUPPORTED else None
+
+
+def _logsumexp(a: Array, axis: Axis, b: Array, keepdims: bool, return_sign: bool) -> Any:
     dtype = None
     if b is not None:
         a, b, dtype = _promoted(a, b)
@@ -104,7 +159,7 @@ def _common_dtype(*given: Any) -> np.dtype | None:
 def _common_shape(a: Shape, b: Shape) -> Shape:
     try:
         return np.broadcast_shapes(a, b)
-    except ValueError:
+    except (ValueError, TypeError):  # an unknown size is NaN
         raise ArgumentError(
             f"logsumexp: a has shape {tuple(a)} and b has shape {tuple(b)}, which do not broadcast"
         ) from None

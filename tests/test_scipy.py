@@ -5,6 +5,7 @@ import inspect
 import itertools
 import math
 
+import child
 import ml_dtypes
 import numpy as np
 import pytest
@@ -214,10 +215,8 @@ def test_out_takes_the_result_and_not_the_sign():
     [
         (lambda: drop_in.logsumexp([1, 2], b=[1, 2, 3]), ValueError, r"logsumexp: a has shape \(2,\) and b .*\(3,\)"),
         (lambda: ops.logsumexp([1, 2], b=[[1], [2]]), ValueError, r"logsumexp: b has shape \(2, 1\)"),
-        (lambda: drop_in.logsumexp([1, 2], b=[1j, 2]), TypeError, "logsumexp: b has dtype complex128"),
         (lambda: drop_in.logsumexp(1.0, b=["a"]), TypeError, "logsumexp: b has dtype"),
-        (lambda: drop_in.logsumexp([1j], b=2), TypeError, "logsumexp: .*complex128"),
-        (lambda: drop_in.logsumexp([1], b=np.ma.array([1])), TypeError, "logsumexp: a masked array"),
+        (lambda: drop_in.logsumexp([1], b=np.ma.array([1], mask=True)), TypeError, "logsumexp: a masked array"),
         (lambda: drop_in.logsumexp([1], return_sign="yes"), TypeError, "logsumexp: return_sign .*'yes'"),
         (lambda: drop_in.softmax([1, 2], axis=1), np.exceptions.AxisError, "softmax: axis=1"),
     ],
@@ -226,6 +225,61 @@ def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message) as raised:
         call()
     assert isinstance(raised.value, polyops.PolyopsError)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", ["complex64", "complex128", "longdouble", "clongdouble"])
+def test_scipy_computes_what_no_kernel_takes(name, dtype):
+    x = (normal((3, 5)) + 1j * normal((3, 5), seed=1) if np.dtype(dtype).kind == "c" else normal((3, 5))).astype(dtype)
+    for given in (x, x.tolist()):
+        np.testing.assert_array_equal(getattr(drop_in, name)(given, 1), getattr(special, name)(given, 1), strict=True)
+    for a, b in ((x, 2.0), (x.real.astype(float), x), (1.0, x)):
+        keywords = {"b": b, "keepdims": True, "return_sign": True}
+        np.testing.assert_array_equal(drop_in.logsumexp(a, **keywords), special.logsumexp(a, **keywords), strict=True)
+
+
+def test_without_scipy_the_error_says_to_install_it():
+    code = """
+    import sys, pytest
+    sys.modules["scipy"] = None
+    from polyops.scipy import softmax
+    with pytest.raises(polyops.BackendError, match="softmax: complex128 .* install scipy"):
+        softmax([1j])
+    """
+    assert child.run(code) == ""
+
+
+@pytest.mark.parametrize("module", ["jax.numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
+def test_complex_arrays_stay_in_their_library(module):
+    z = np.complex64([[1j, 2], [0.5, 1 - 1j]])
+    for name in NAMES:
+        found = getattr(drop_in, name)(given := pytest.importorskip(module).asarray(z), 1)
+        assert type(found) is type(given)
+        np.testing.assert_allclose(np.array(found.tolist()), getattr(special, name)(z, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_mask_is_refused_only_if_it_hides_something(name):
+    x = normal((3, 5))
+    for mask in (np.ma.nomask, np.zeros(x.shape, bool)):
+        assert_like_scipy(name, np.ma.array(x, mask=mask), 1)
+    assert_like_scipy("logsumexp", np.ma.array(x), b=np.ma.array(abs(x)))
+    with pytest.raises(TypeError, match="masked array"):
+        getattr(drop_in, name)(np.ma.masked_less(x, 0))
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("axis", [1, None])
+def test_dask_array_with_unknown_rows(name, axis):
+    x = normal((12, 5))
+    lazy = pytest.importorskip("dask.array").from_array(x, (4, 5))
+    lazy, x = lazy[lazy[:, 0] > 0], x[x[:, 0] > 0]
+    np.testing.assert_allclose(
+        getattr(drop_in, name)(lazy, axis).compute(), getattr(special, name)(x, axis), rtol=1e-12
+    )
+    weighted = drop_in.logsumexp(lazy, axis, b=np.arange(5.0)).compute()
+    np.testing.assert_allclose(weighted, special.logsumexp(x, axis, b=np.arange(5.0)), rtol=1e-12)
+    assert math.isnan(lazy.shape[0])
 
 
 @pytest.mark.parametrize("module", ["torch", "jax.numpy", pytest.param("cupy", marks=pytest.mark.gpu)])
