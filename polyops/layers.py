@@ -114,7 +114,9 @@ class Dropout(_Layer):
 
     def forward(self, x: Array, training: bool = True) -> Array:
         """`x` with the next pattern applied. With `training=False` it is copied, and nothing is kept."""
-        if training and library_of(x).is_capturing(library_of(x).device(x)):
+        if training and library_of(x).is_traced(x):
+            raise StateError("Dropout.forward: a JAX program would repeat one pattern for ever; use ops.dropout")
+        if training and library_of(x).is_captured(x):
             raise StateError("Dropout.forward: a CUDA graph would replay one pattern for ever; use ops.dropout")
         self._redraw_after_fork()
         digest = hashlib.blake2b(struct.pack("<QQ", self.seed, self.calls), digest_size=8).digest()

@@ -52,6 +52,9 @@ class DropoutMask:
 
     def to_array(self, like: Array = None) -> Array:
         """Booleans of the input's shape, True where it was kept: NumPy's, or of the kind and device of `like`."""
+        if like is not None and library_of(like).is_traced(like):  # and so may the seed be
+            ones = like.__array_namespace__().ones(self.shape, np.float16)
+            return OPS["dropout_grad"].function(ones, self) != 0
         kept = np.ones(self.shape, bool)
         if self.training and kept.size:
             ones = np.broadcast_to(np.ones((), self.reserve.dtype if self.reserve else np.float16), self.shape)
@@ -63,7 +66,7 @@ class DropoutMask:
         if self.reserve is not None:
             raise ArgumentTypeError("a mask from backend='cudnn' holds GPU memory and cannot be pickled")
         state = {name: getattr(self, name) for name in ("shape", "ratio", "offset", "training")}
-        return {"version": FORMAT_VERSION, "seed": int(self.seed) % 2**64, **state}
+        return {"version": FORMAT_VERSION, "seed": int(library_of(self.seed).direct(self.seed)) % 2**64, **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(checked_state("mask", state))
@@ -86,7 +89,7 @@ def unsigned(name: str, value: Any) -> int:
 
 def check_replayable(name: str, array: Array, x: Array) -> None:
     """For an array that a CUDA graph of a call on `x` should read at each replay."""
-    if library_of(x).is_capturing(library_of(x).device(x)) and library_of(array).device(array) == "cpu":
+    if library_of(x).is_captured(x) and library_of(array).device(array) == "cpu":
         raise StateError(f"the {name} is on the host, where a CUDA graph would not see it change: move it to the GPU")
 
 
@@ -100,7 +103,7 @@ def draw(op: str, x: Array, ratio: Any, seed: Any, offset: Any, training: Any, b
             seed = unsigned("seed", seed)
         else:
             check_replayable("seed", seed, x)
-            seed = library_of(seed).copy(seed)  # the caller may go on counting in it before the gradient is due
+            seed = library_of(x if library_of(x).is_traced(x) else seed).as_seed(seed)
         if backend == "cudnn" and offset:
             raise ArgumentError(f"backend 'cudnn' takes no offset, but got offset={offset}")
         if backend == "cudnn" and not isinstance(seed, int):

@@ -14,7 +14,7 @@ from polyops.core.loading import imported
 # A front end's adapter lies in its own package, since it builds on the ops.
 _ADAPTERS = {
     "cupy": "arrays.cupy_arrays",
-    "jax": "arrays.jax_arrays",
+    "jax": "jax.arrays",
     "torch": "torch._arrays",
     "dask": "dask.arrays",
     "polyops": "fusion.library",
@@ -26,6 +26,7 @@ _CLASSES = {
     ("jax", "Array"): "jax",
     ("jaxlib", "ArrayImpl"): "jax",
     ("jax", "Tracer"): "jax",
+    ("jax", "PRNGKeyArray"): "jax",
     ("dask", "Array"): "dask",
     ("polyops", "Traced"): "polyops",
 }

@@ -26,6 +26,8 @@ class Library:
     strides_count_elements = False  # in the signature
     openmp_user: str | None = None  # a shared object of the library's, if its CPU ops run on OpenMP's threads
     is_lazy = False  # reading an array's values would compute it
+    # If set, the backends hand it their launches in place of running them. See `polyops.jax.runtime.recording`.
+    recorder: Any = None
 
     def info(self, array: Any) -> ArrayInfo:
         raise NotImplementedError
@@ -40,8 +42,8 @@ class Library:
     def direct(self, array: Any) -> Any:
         return array
 
-    def restore(self, result: Any, like: Any, inputs: list[Any]) -> Any:
-        """A result computed from `direct(like)` and other `inputs`, as the user should get it."""
+    def restore(self, result: Any, like: Any) -> Any:
+        """A result computed from `direct(like)`, as the user should get it."""
         return result
 
     def take_over(self, call: "Call", arrays: tuple[Any, ...], out: Any, plain: Callable[[], "Plan"]) -> "Plan | None":
@@ -88,6 +90,18 @@ class Library:
     def is_capturing(self, device: str) -> bool:
         """Whether work on this device now goes into a CUDA graph."""
         return False
+
+    def is_captured(self, array: Any) -> bool:
+        """Whether work on this array now does."""
+        return self.is_capturing(self.device(array))
+
+    def is_traced(self, array: Any) -> bool:
+        """Whether a call on it now joins a program, which may run again without any Python."""
+        return False
+
+    def as_seed(self, array: Any) -> Any:
+        """An array given as a seed, for a call to keep. The caller may go on counting in its own."""
+        return self.copy(array)
 
     def fresh_seed(self, array: Any) -> Any:
         """A seed for dropout: an int, or a 0-d array if it must be drawn on the device."""

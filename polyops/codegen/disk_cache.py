@@ -21,7 +21,7 @@ from polyops.core.errors import BackendError
 T = TypeVar("T")
 
 _DIGEST_BYTES = 32
-_KERNEL_SOURCES = ("backends", "codegen", "core", "fusion", "ops")
+_KERNEL_SOURCES = ("backends", "codegen", "core", "fusion", "jax/runtime", "ops")
 # numba's other settings may change the code that it makes.
 _IRRELEVANT_SETTINGS = ("NUMBA_NUM_THREADS", "NUMBA_THREADING_LAYER", "NUMBA_CACHE_DIR", "NUMBA_DISABLE_JIT")
 
@@ -46,7 +46,7 @@ def _numba_settings() -> list[str]:
 
 
 @functools.cache
-def _fingerprint(compilers: tuple[str, ...]) -> bytes:
+def fingerprint(compilers: tuple[str, ...]) -> bytes:
     """Changes with any source that kernels are made from, and with the compilers' versions and settings."""
     package = importlib.resources.files("polyops")
     sources = b"".join(source for name in _KERNEL_SOURCES for source in _sources(package / name))
@@ -91,7 +91,7 @@ def cached(
 ) -> T:
     """A kernel, loaded. Only code that has loaded is stored, and an entry that does not load is replaced."""
     global compiled_count
-    path = directory() / "kernels" / hashlib.sha256(_fingerprint(compilers) + description.encode()).hexdigest()
+    path = directory() / "kernels" / hashlib.sha256(fingerprint(compilers) + description.encode()).hexdigest()
     if code := _read(path):
         with contextlib.suppress(RuntimeError):
             return load(code)

@@ -68,7 +68,9 @@ class Emitter:
 
     @property
     def consecutive_counter(self) -> Access | None:
-        """The index that random bits are drawn from, if it rises by one along each row."""
+        """The index that random bits are drawn from, if it rises by one along each row and the lanes share a seed."""
+        if any(one.name == "seed" and one.lane_stride is not StrideKind.ZERO for one in self.layout.operands):
+            return None
         counter = self.index_of_kind(IndexKind.COUNTER)
         return counter if self.formula.draws and counter and counter.column_stride is StrideKind.UNIT else None
 

@@ -131,7 +131,9 @@ def _indices(problem: Problem) -> dict[str, Index]:
     indices = problem.formula.indices(problem.whole)
     if problem.part is None:
         return indices
-    stage, _, origin = problem.part
+    stage, whole, origin = problem.part
+    batch = (0,) * (len(problem.shape) - len(whole.shape))  # on these axes the whole is repeated, as under vmap
+    indices = {name: index._replace(strides=batch + index.strides) for name, index in indices.items()}
     return {
         name: index._replace(start=index.start + sum(a * b for a, b in zip(origin, index.strides, strict=True)))
         for name, index in indices.items()

@@ -45,6 +45,8 @@ def number(name: str, value: Any) -> Any:
         return float(value)
     except OverflowError:
         raise ArgumentError(f"{name} is too large for a float") from None
+    except TypeError:
+        raise ArgumentTypeError(f"{name} is traced, but its value must be known: make it a static argument") from None
 
 
 def factor_range(compute: np.dtype) -> tuple[float, float]:

@@ -65,7 +65,7 @@ def converting(run: Plan) -> Plan:
             return delivered(results, [result is stand_in for result in listed].index(True), out)
         if out is not None and (reason := library.why_no_out()):
             raise ArgumentError(f"out cannot be used: {reason}")
-        return _each(run(tuple(direct), out, scalars), lambda result: library.restore(result, arrays[0], direct))
+        return _each(run(tuple(direct), out, scalars), lambda result: library.restore(result, arrays[0]))
 
     return plan
 

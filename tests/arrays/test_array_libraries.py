@@ -83,9 +83,6 @@ def test_jax_rules(home):
         assert_array_equal(getattr(ops, name)(integers, 1), getattr(jax.numpy, name)(integers, 1), strict=True)
     with pytest.raises(polyops.ArgumentError, match="immutable"):
         ops.softmax(x, out=x)
-    for transform in (jax.jit, jax.vmap, jax.grad):
-        with pytest.raises(polyops.ArgumentTypeError, match="traced JAX value"):
-            transform(ops.logsumexp)(x)
     y, mask = ops.dropout(x, seed=1)
     assert_array_equal(mask.to_array(like=x), y != 0)
 

@@ -25,14 +25,14 @@ def fetch(tmp_path, monkeypatch):
     monkeypatch.setenv("POLYOPS_CACHE_DIR", str(tmp_path))
 
     def compiled(description="kernel"):
-        disk_cache._fingerprint.cache_clear()
+        disk_cache.fingerprint.cache_clear()
         calls = []
         code = disk_cache.cached(description, ("numba",), lambda: calls.append(1) or description.encode() * 9, bytes)
         assert code == description.encode() * 9
         return bool(calls)
 
     yield compiled
-    disk_cache._fingerprint.cache_clear()
+    disk_cache.fingerprint.cache_clear()
 
 
 def test_a_second_process_needs_no_compiler(tmp_path):

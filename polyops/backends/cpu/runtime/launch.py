@@ -35,12 +35,13 @@ def _effort(nest: LoopNest, run: Run) -> int:
 def _on_threads(
     kernel: Callable[..., None], tasks: int, effort: int, thread_limit: int, library: Library
 ) -> pool.Runner:
+    runners = library.recorder or pool
     count = smaller(smaller(thread_limit, tasks), effort // _ELEMENTS_PER_THREAD)
     if count < 2:
-        return per_shape(pool.alone)(kernel, tasks)
+        return per_shape(runners.alone)(kernel, tasks)
     claims = smaller(larger(effort // _ELEMENTS_PER_CLAIM, count), 16 * count)
     grain, most_woken = ceil_div(tasks, claims), ceil_div(effort, _ELEMENTS_PER_WAKE)
-    return per_shape(pool.shared)(kernel, tasks, grain, count, most_woken, library.openmp_user)
+    return per_shape(runners.shared)(kernel, tasks, grain, count, most_woken, library.openmp_user)
 
 
 @per_shape
@@ -55,7 +56,7 @@ def _runner(run: Run, effort: int, thread_limit: int, library: Library) -> pool.
         return _on_threads(kernel, run.tasks, effort, thread_limit, library)
     packing_kernel = loader.load("kernels.pack", "kernel", run.packing.key)
     run_pack = _on_threads(packing_kernel, run.tasks, effort, thread_limit, library)
-    return _through_pack(run_pack, loader.address_of(kernel), run.packing.fixed)
+    return _through_pack(run_pack, (library.recorder or loader).address_of(kernel), run.packing.fixed)
 
 
 @per_shape
@@ -71,10 +72,12 @@ def _single_launch(runner: pool.Runner, pack: Pack, fixed: bytes) -> Launch:
 
 
 @per_shape
-def _staged_launch(stages: list[tuple[pool.Runner, bytes, bool]], pack: Pack, workspace_bytes: int) -> Launch:
+def _staged_launch(
+    stages: list[tuple[pool.Runner, bytes, bool]], pack: Pack, workspace_bytes: int, heap: Any
+) -> Launch:
     def launch(arrays: Sequence[Any], scalars: Sequence[Any]) -> None:
-        memory = host_memory.empty((workspace_bytes,), UINT8)
-        workspace, arguments = host_memory.address_of(memory), pack(arrays, scalars)
+        memory = heap.empty((workspace_bytes,), UINT8)
+        workspace, arguments = heap.address_of(memory), pack(arrays, scalars)
         for runner, fixed, shares_scratch in stages:
             if shares_scratch:
                 runner(arguments + fixed, workspace)
@@ -90,8 +93,8 @@ def _launch(nest: LoopNest, schedule: Schedule, thread_limit: int, library: Libr
         stages = [
             (_runner(r, _effort(nest, r), thread_limit, library), r.fixed, r.shares_scratch) for r in schedule.runs
         ]
-        return _staged_launch(stages, pack, schedule.workspace_bytes)
-    if thread_limit > 1 or first.packing:
+        return _staged_launch(stages, pack, schedule.workspace_bytes, library.recorder or host_memory)
+    if thread_limit > 1 or first.packing or library.recorder:
         return _single_launch(_runner(first, _effort(nest, first), thread_limit, library), pack, first.fixed)
     kernel = loader.load(f"kernels.{first.key.kernel}", "kernel", first.key)
     return _direct_launch(kernel, pack, first.fixed, first.tasks)

@@ -49,7 +49,15 @@ def _load(request: tuple[str, str, Any]) -> Callable[..., None]:
     return _loaded[request]
 
 
+def request_of(kernel: Callable[..., None]) -> tuple[str, str, Any]:
+    """The arguments of `load` that gave it."""
+    return next(request for request, loaded in tuple(_loaded.items()) if loaded is kernel)
+
+
 def load(module_name: str, function_name: str, key: Any = None) -> Callable[..., None]:
-    """A C function that releases the GIL. Give it bytes and ctypes objects: it converts nothing."""
+    """A C function that releases the GIL. Give it bytes and ctypes objects: it converts nothing.
+
+    The module's name is relative to this backend, unless it starts with the package's.
+    """
     request = (module_name, function_name, key)
     return _loaded.get(request) or protected(_load, request)

@@ -31,7 +31,7 @@ _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)((
 _spare_scratch: queue.SimpleQueue[int] = queue.SimpleQueue()  # of threads that have ended
 
 
-def _lasting_memory(size: int) -> int:
+def lasting_memory(size: int) -> int:
     """Zeros that start on a cache line. Never freed: a daemon thread may use them while the interpreter exits."""
     if not (address := _calloc(size + 64, 1)):
         raise MemoryError
@@ -45,7 +45,7 @@ class _Scratch(threading.local):
         try:
             address = _spare_scratch.get_nowait()
         except queue.Empty:
-            address = _lasting_memory(SCRATCH_BYTES)
+            address = lasting_memory(SCRATCH_BYTES)
         self.pointer, self.lease = ctypes.c_void_p(address), Finalized()
         self.lease.finalize = functools.partial(_spare_scratch.put, address)
 
@@ -55,7 +55,7 @@ scratch = _Scratch()
 
 class _Pool:
     def __init__(self) -> None:
-        self.task_queue = ctypes.c_void_p(_lasting_memory(8 * task_queue.LENGTH))
+        self.task_queue = ctypes.c_void_p(lasting_memory(8 * task_queue.LENGTH))
         self.threads = 1  # that have been asked for, with the caller
         self.asleep: dict[int, queue.SimpleQueue[None]] = {}  # each sleeping worker's doorbell
 
@@ -84,7 +84,7 @@ class _Team:
     """Another library's OpenMP threads. They spin after each of its ops, so a second pool would fight them."""
 
     def __init__(self, runtime: ctypes.CDLL) -> None:
-        self.task_queue = ctypes.c_void_p(address := _lasting_memory(8 * task_queue.LENGTH))
+        self.task_queue = ctypes.c_void_p(address := lasting_memory(8 * task_queue.LENGTH))
         self.fields = (ctypes.c_int64 * task_queue.LENGTH).from_address(address)
         self.fields[task_queue.GOMP_PARALLEL] = loader.address_of(runtime.GOMP_parallel)
         self.fields[task_queue.OMP_GET_THREAD_NUM] = loader.address_of(runtime.omp_get_thread_num)
@@ -94,7 +94,7 @@ class _Team:
 
     def grow(self, threads: int) -> None:
         for thread in range(self.threads, threads):
-            self.fields[task_queue.MEMBER_SCRATCH + thread * task_queue.LINE] = _lasting_memory(SCRATCH_BYTES)
+            self.fields[task_queue.MEMBER_SCRATCH + thread * task_queue.LINE] = lasting_memory(SCRATCH_BYTES)
         self.threads = max(self.threads, threads)
 
 

@@ -84,14 +84,14 @@ def address_of(queue: TaskQueue) -> Value:
     return queue.address
 
 
-def _on_stack(kind: ir.Type, count: int = 1) -> ir.Value:
+def on_stack(kind: ir.Type, count: int = 1) -> ir.Value:
     with builder().goto_entry_block():
         return builder().alloca(kind, count)
 
 
 @intrinsic
 def nanoseconds(queue: TaskQueue) -> Value:
-    timespec = _on_stack(_I64, 2)
+    timespec = on_stack(_I64, 2)
     machine.call("clock_gettime", _I32, _I32(time.CLOCK_MONOTONIC), timespec)
     seconds, rest = (Value(builder().load(builder().gep(timespec, [_I32(field)])), INT64) for field in range(2))
     return seconds * 1_000_000_000 + rest
@@ -101,14 +101,14 @@ def nanoseconds(queue: TaskQueue) -> Value:
 def float_mode(queue: TaskQueue) -> Value:
     if not machine.IS_X86:
         return Value(machine.call("llvm.aarch64.get.fpcr", _I64), INT64)
-    machine.call("llvm.x86.sse.stmxcsr", ir.VoidType(), word := _on_stack(_I32))
+    machine.call("llvm.x86.sse.stmxcsr", ir.VoidType(), word := on_stack(_I32))
     return Value(builder().load(word), INT32).astype(INT64)
 
 
 @intrinsic
 def set_float_mode(queue: TaskQueue, mode: Value) -> None:
     if machine.IS_X86:
-        builder().store(mode.astype(INT32).llvm, word := _on_stack(_I32))
+        builder().store(mode.astype(INT32).llvm, word := on_stack(_I32))
         machine.call("llvm.x86.sse.ldmxcsr", ir.VoidType(), word)
     else:
         machine.call("llvm.aarch64.set.fpcr", ir.VoidType(), mode.llvm)

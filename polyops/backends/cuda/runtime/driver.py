@@ -49,20 +49,24 @@ def capability(ordinal: int) -> tuple[int, int]:
     return attribute(ordinal, "COMPUTE_CAPABILITY_MAJOR"), attribute(ordinal, "COMPUTE_CAPABILITY_MINOR")
 
 
+def address_of(name: str) -> int:
+    return int(_call(driver.cuGetProcAddress, name.encode(), _API_VERSION, 0))
+
+
 @functools.cache
 def _bare(name: str) -> Callable[..., int]:
     """A driver function without cuda.bindings' conversions, which cost as much as a launch."""
-    return ctypes.CFUNCTYPE(ctypes.c_int)(int(_call(driver.cuGetProcAddress, name.encode(), _API_VERSION, 0)))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(address_of(name))
 
 
 @functools.cache
-def _primary_context(ordinal: int) -> int:
+def primary_context(ordinal: int) -> int:
     return int(_call(driver.cuDevicePrimaryCtxRetain, _call(driver.cuDeviceGet, ordinal)))
 
 
 def in_context(ordinal: int, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, run with the GPU's context current, as it is not in a new thread or beside another GPU."""
-    context, get_current = _primary_context(ordinal), _bare("cuCtxGetCurrent")
+    context, get_current = primary_context(ordinal), _bare("cuCtxGetCurrent")
     holder = ctypes.c_size_t * 1
 
     def run(*arguments: Any) -> Any:
@@ -92,12 +96,23 @@ def load_kernel(ordinal: int, code: bytes, name: bytes, large_clusters: bool) ->
     return in_context(ordinal, load)()
 
 
+def launch_sizes(blocks: int, block: tuple[int, int]) -> bytes:
+    """The fields of a CUlaunchConfig that come before its stream."""
+    # Too large a grid fails only at the launch, after its result has failed to fit with a clearer error.
+    return _pack_sizes(min(blocks, 1 << 31), 1, 1, *block, 1)
+
+
+def launch_attributes(cluster: int, overlaps: bool) -> list[bytes]:
+    """Each is a CUlaunchAttribute."""
+    wanted = [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
+    wanted += [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlaps
+    return [struct.pack("I4x3I52x", *fields) for fields in wanted]
+
+
 @functools.cache
 def _attributes(cluster: int, overlaps: bool) -> tuple[bytes, Any]:
     """The fields of a CUlaunchConfig that follow its stream, and the memory that they point to."""
-    wanted = [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster, 1, 1)] * (cluster > 1)
-    wanted += [(_LAUNCH_ATTRIBUTE.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)] * overlaps
-    memory = ctypes.create_string_buffer(b"".join(struct.pack("I4x3I52x", *fields) for fields in wanted))
+    memory = ctypes.create_string_buffer(b"".join(wanted := launch_attributes(cluster, overlaps)))
     return struct.pack("PI4x", ctypes.addressof(memory), len(wanted)), memory
 
 
@@ -108,8 +123,7 @@ def launcher(ordinal: int, function: int) -> Callable[..., Runner]:
     in_own_context, by_reference, text = in_context(ordinal, bare), ctypes.byref, ctypes.c_char_p
 
     def on_grid(fixed: bytes, blocks: int, block: tuple[int, int], cluster: int, overlaps: bool) -> Runner:
-        # Too large a grid fails only at the launch, after its result has failed to fit with a clearer error.
-        sizes, attributes = _pack_sizes(min(blocks, 1 << 31), 1, 1, *block, 1), _attributes(cluster, overlaps)[0]
+        sizes, attributes = launch_sizes(blocks, block), _attributes(cluster, overlaps)[0]
 
         def launch(params: bytes, stream: int) -> None:
             config, parameters = _pack_config(sizes, stream, attributes), by_reference(text(params + fixed))

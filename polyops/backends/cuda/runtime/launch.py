@@ -38,7 +38,7 @@ def machine_code(key: KernelKey) -> bytes:
 
 
 @functools.cache
-def _function(key: KernelKey, ordinal: int) -> int:
+def loaded_kernel(key: KernelKey, ordinal: int) -> int:
     name, code = machine_code(key).split(b"\n", 1)
     return driver.load_kernel(ordinal, code, name, key.group.max_blocks > 1)
 
@@ -50,7 +50,7 @@ def arch_of(ordinal: int) -> Arch:
 
 
 def _fits(grid: Grid, ordinal: int) -> bool:
-    fits = functools.partial(driver.cluster_fits, ordinal, _function(grid.key, ordinal))
+    fits = functools.partial(driver.cluster_fits, ordinal, loaded_kernel(grid.key, ordinal))
     # The kernel's largest cluster usually fits, and then no size needs a trace of its own.
     if fits(grid.key.max_threads, grid.key.group.max_blocks):
         return True
@@ -67,8 +67,10 @@ def _schedule_that_fits(nest: LoopNest, ordinal: int, misaligned: frozenset[str]
     return found
 
 
-def _runner(grid: Grid, ordinal: int) -> Runner:
-    on_grid = per_shape(driver.launcher(ordinal, _function(grid.key, ordinal)))
+def _runner(grid: Grid, ordinal: int, library: Library) -> Runner:
+    if library.recorder:
+        return library.recorder.on_grid(grid)
+    on_grid = per_shape(driver.launcher(ordinal, loaded_kernel(grid.key, ordinal)))
     return on_grid(grid.fixed, grid.blocks, grid.block, grid.cluster, grid.overlaps)
 
 
@@ -93,7 +95,7 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
     ordinal = int(device.partition(":")[2])
     if not (found := _schedule_that_fits(nest, ordinal, frozenset(map(address_param, problem.misaligned)))):
         return rounds.one_by_one(problem, library, device, prepare)
-    run, *later = kernels = [_runner(grid, ordinal) for grid in found.grids]
+    run, *later = kernels = [_runner(grid, ordinal, library) for grid in found.grids]
     if later:
         run = _in_stages(kernels, library.allocator((found.workspace_bytes,), UINT8, device), library.address)
     launch = _launch(run, packer(nest, library.address), library.stream_getter(device))

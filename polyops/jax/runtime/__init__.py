@@ -1,0 +1,1 @@
+"""Runs kernels from inside an XLA executable, with no Python."""

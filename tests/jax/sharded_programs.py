@@ -1,0 +1,84 @@
+"""Run by test_jax_sharding.py, in a process that has four CPU devices."""
+
+import functools
+
+import numpy as np
+import pytest
+from jax_support import assert_near, in_float64, jax, normal
+from test_jax_transformations import dropped, our_loss, rms_norm, their_loss, with_gradients
+
+from polyops import ops
+
+P, AxisType = jax.P, jax.sharding.AxisType
+X, WEIGHT, LABELS = normal(4, 6, 198), 1 + normal(198, seed=1) / 4, np.arange(24, dtype=np.int32).reshape(4, 6)
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
+def mesh(request):
+    return jax.make_mesh((2, 2), ("a", "b"), (request.param,) * 2)
+
+
+def placed(mesh, *spec):
+    shardings = [jax.NamedSharding(mesh, one) for one in (P(*spec), P(), P(*spec[:2]))]
+    return jax.device_put((X, WEIGHT, LABELS), tuple(shardings))
+
+
+@pytest.mark.parametrize("spec", [("a",), ("a", "b"), (("b", "a"),), ("a", None, "b")], ids=str)
+def test_sharded_input(mesh, spec):
+    expected, arrays = in_float64(with_gradients(their_loss), X, WEIGHT, LABELS), placed(mesh, *spec)
+    assert_near(jax.jit(with_gradients(our_loss))(*arrays), expected)
+    with jax.set_mesh(mesh):
+        assert_near(jax.jit(with_gradients(our_loss))(*arrays), expected)
+    assert_near(ops.rms_norm(*arrays[:2]), in_float64(rms_norm, X, WEIGHT))
+
+
+def test_rows_stay_where_they_are(mesh):
+    def block(x, weight):
+        y = ops.softmax(ops.rms_norm(x, weight), causal=True)
+        return (ops.dropout(y, seed=jax.random.key(5))[0] ** 2).sum()
+
+    x, weight, _ = placed(mesh, "a", "b")
+    program = jax.jit(with_gradients(block))
+    assert "all-gather" not in program.lower(x, weight).compile().as_text()
+    assert_near(found := program(x, weight), program(X, WEIGHT))
+    assert found[1][0].sharding.is_equivalent_to(x.sharding, 3)
+    np.testing.assert_array_equal(ops.dropout(x, seed=5)[0], dropped(X, 5))
+
+
+@pytest.mark.parametrize("spec", [("a", "b"), (None, "a", "b")], ids=str)
+def test_choices_do_not_depend_on_the_sharding(mesh, spec):
+    def choose(x):
+        return ops.sample(x, seed=1), ops.top_k(x, 3), ops.argmax(x, -1)
+
+    assert_near(jax.jit(choose)(placed(mesh, *spec)[0]), choose(X), 0)
+
+
+def test_vmap_over_a_sharded_axis(mesh):
+    def program(loss):
+        return jax.vmap(with_gradients(loss), (0, None, 0))
+
+    assert_near(jax.jit(program(our_loss))(*placed(mesh, "a")), in_float64(program(their_loss), X, WEIGHT, LABELS))
+
+
+@pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=len)
+def test_shard_map_sums_the_gradient_of_a_shared_weight(mesh, manual):
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P("a"), P(), P("a")), out_specs=P(), axis_names=manual)
+    def loss(x, weight, labels):
+        return jax.lax.pmean(our_loss(x, weight, labels), "a")
+
+    expected = in_float64(with_gradients(their_loss), X, WEIGHT, LABELS)
+    with jax.set_mesh(mesh):
+        assert_near(jax.jit(with_gradients(loss))(*placed(mesh, "a")), expected)
+        if len(manual) == 2:
+            assert_near(with_gradients(loss)(*placed(mesh, "a")), expected)
+
+
+def test_a_seed_that_varies_makes_the_result_vary(mesh):
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=P(), out_specs=P("a"))
+    def drop(x):
+        return ops.dropout(x, seed=jax.lax.axis_index("a"))[0]
+
+    x, both = placed(mesh)[0], np.concatenate([dropped(X, 0), dropped(X, 1)])
+    np.testing.assert_array_equal(jax.jit(drop)(x), both)
+    with jax.set_mesh(mesh):
+        assert_near(jax.jit(jax.grad(lambda x: drop(x).sum()))(x), (dropped(X, 0) + dropped(X, 1)) / X)
