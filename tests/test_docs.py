@@ -39,7 +39,7 @@ for op in (L1_NORMALIZE, GRADIENT):
     assert all(int(count) > 0 for count in child.run(code, POLYOPS_CACHE_DIR=tmp_path).split())
 
 
-@pytest.mark.parametrize("name", ["", ".ops", ".layers", ".scipy", ".torch", ".testing"])
+@pytest.mark.parametrize("name", ["", ".ops", ".layers", ".scipy", ".torch", ".transformers", ".testing"])
 def test_every_public_function_has_an_example_that_runs(name):
     if name == ".torch":
         pytest.importorskip("torch")

@@ -40,15 +40,30 @@ def test_next_token_with_distilgpt2():
 
 
 @pytest.mark.slow
-@on_each_device
-def test_next_token_with_a_local_folder(device, tmp_path):
+def test_finetune_with_smollm2():
+    assert "the losses agree" in run("finetune.py", "--steps", "4")
+
+
+@pytest.fixture
+def model_folder(tmp_path):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(101)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w100").save_pretrained(tmp_path)
     sizes = {"vocab_size": 101, "n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    return tmp_path
 
-    output = run("next_token.py", "--model", tmp_path, "--device", device, "--prompt", "w3 w1 w4")
+
+@pytest.mark.slow
+@on_each_device
+def test_finetune_with_a_local_folder(device, model_folder):
+    assert "the losses agree" in run("finetune.py", "--model", model_folder, "--device", device, "--steps", "4")
+
+
+@pytest.mark.slow
+@on_each_device
+def test_next_token_with_a_local_folder(device, model_folder):
+    output = run("next_token.py", "--model", model_folder, "--device", device, "--prompt", "w3 w1 w4")
     assert f"logits (1, 3, 101) on {device}" in output
     assert "agrees with PyTorch" in output

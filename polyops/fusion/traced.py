@@ -262,6 +262,11 @@ def expit(x: Traced) -> Traced:
     return Traced(x.tracer, apply("expit", x.node), x.dims, x.kind)
 
 
+def erf(x: Traced) -> Traced:
+    """SciPy's, for floats, without SciPy."""
+    return Traced(x.tracer, apply("erf", x.node), x.dims, x.kind)
+
+
 def where(condition: Any, chosen: Any, otherwise: Any) -> Traced:
     tracer = next(value.tracer for value in (condition, chosen, otherwise) if isinstance(value, Traced))
     test, *sides = values = [tracer.lift(value) for value in (condition, chosen, otherwise)]
