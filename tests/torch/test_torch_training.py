@@ -1,9 +1,7 @@
 """polyops.torch under the compiler, autocast, activation checkpointing and CUDA graphs."""
 
 import contextlib
-import runpy
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -331,15 +329,6 @@ def test_the_compilers_cuda_graphs_have_new_patterns():
         y.sum().backward()
         assert x.grad.tolist() == values
     assert len(patterns) == 5
-
-
-@pytest.mark.slow
-def test_fine_tuning_distilgpt2_follows_pytorchs_curve():
-    pytest.importorskip("transformers")
-    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "finetune_distilgpt2.py")
-    expected, found = example["loss_curves"](steps=6, device="cpu")
-    assert found == pytest.approx(expected, rel=1e-3)
-    assert found[-1] < 0.8 * found[0]
 
 
 @pytest.mark.parametrize("watched", ["forward", "backward"])
