@@ -118,6 +118,11 @@ class Formula:
         return False
 
     @property
+    def prefers_kept_exps(self) -> bool:
+        """Whether `outputs` reads nothing else of an element, and they cost far more than an exponential each."""
+        return False
+
+    @property
     def carried(self) -> tuple[str, ...]:
         """For one of the earlier rounds: the names that its `finish` returns. Each has the formula's dtype."""
         return ()
@@ -187,7 +192,7 @@ class Formula:
         return maximum(first, second)
 
     def exps(self, row: Scope, keys: Vectors, maxima: Vectors) -> Vectors:
-        """The costly functions of an element. They must obey exps(keys, new) = exps(keys, old) * exps(old, new)."""
+        """The costly functions of an element: exps(at, keys, new) must be exps(at, keys, old) * exps(row, old, new)."""
         return ()
 
     def terms(self, at: Scope, maxima: Vectors) -> Vectors:

@@ -72,7 +72,7 @@ class Combine(_Stage):
     """The parts' statistics as elements in; the row's results and statistics out."""
 
     exp_count = 0
-    gathers = reuses_exps = draws = is_costly = False
+    gathers = reuses_exps = prefers_kept_exps = draws = is_costly = False
     fill_past_limit = None
 
     @property

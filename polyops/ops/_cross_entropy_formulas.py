@@ -69,6 +69,10 @@ class _CrossEntropy(Logits):
 
 @dataclass(frozen=True)
 class CrossEntropy(_CrossEntropy, LabelledRows):
+    @property
+    def prefers_kept_exps(self) -> bool:
+        return self.capped and not self.smoothed
+
     def spread_terms(self, at: Scope, gap: Value) -> Vectors:
         return gap * self.class_weight(at), self.class_weight(at)
 
@@ -93,12 +97,13 @@ class CrossEntropy(_CrossEntropy, LabelledRows):
             "on_label": -(dy * on_label),
             "on_each": -(dy * on_each),
             "at_top": dy * fma(-on_label, excess, others) * inverse,
+            "label_slope": self.slope(row, row.gathered),
         }
 
     def outputs(self, at: Scope) -> Vectors:
         if not self.smoothed:
             return (self.with_label(at, fma(at.exps[0], at.factor, 0)),)
-        target = self.class_weight(at) * at.on_each
+        target = self.through_cap(at, self.class_weight(at) * at.on_each)
         return (self.with_label(at, fma(at.exps[0], at.factor, target), target),)
 
 
@@ -130,4 +135,4 @@ class SoftCrossEntropy(_CrossEntropy):
         return {"loss": loss, "factor": dy * on_softmax * (excess + 1).reciprocal(), "on_target": -dy}
 
     def outputs(self, at: Scope) -> Vectors:
-        return (self.through_cap(at, fma(at.exps[0], at.factor, self.target(at) * at.on_target)),)
+        return (fma(at.exps[0], at.factor, self.through_cap(at, self.target(at) * at.on_target)),)

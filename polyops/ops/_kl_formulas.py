@@ -38,9 +38,6 @@ class _Pair(Formula):
     def dy(self, row: Scope) -> Value:
         return upstream(row, self.dtype) * self.sides[0].inverse_temperature(row)
 
-    def gradient(self, at: Scope, of_capped: Value) -> Vectors:
-        return (self.if_kept(at, self.sides[0].through_cap(at, of_capped)),)
-
 
 @dataclass(frozen=True)
 class _TwoSoftmaxes(_Pair):
@@ -53,11 +50,14 @@ class _TwoSoftmaxes(_Pair):
         return tuple(side.logit(at) for side in self.sides)
 
     def exps(self, row: Scope, keys: Vectors, maxima: Vectors) -> Vectors:
-        return tuple(side.exps(row, keys[i:], maxima[i:])[0] for i, side in enumerate(self.sides))
+        """The gradient is by q's logits, so an element's have both gone through q's cap."""
+        if "x" not in row:
+            return tuple(side.exps(row, keys[i:], maxima[i:])[0] for i, side in enumerate(self.sides))
+        return tuple(self.sides[0].through_cap(row, side.exp(row, maxima[i])) for i, side in enumerate(self.sides))
 
     def terms(self, at: Scope, maxima: Vectors) -> Vectors:
         q, p = self.sides
-        return *q.rest_and_ties(at, at.exps[0], maxima[0]), *p.rest_and_ties(at, at.exps[1], maxima[1])
+        return *q.terms(at, maxima[:1]), *p.terms(at, maxima[1:])
 
     def rescale(self, row: Scope, sums: Vectors, old: Vectors, new: Vectors) -> Vectors:
         q, p = self.sides
@@ -80,6 +80,10 @@ class KullbackLeibler(_TwoSoftmaxes):
     reuses_exps = True
 
     @property
+    def prefers_kept_exps(self) -> bool:
+        return self.branches and not self.is_reverse
+
+    @property
     def leader(self) -> int:
         return 0 if self.is_reverse else 1
 
@@ -99,7 +103,8 @@ class KullbackLeibler(_TwoSoftmaxes):
 
     def terms(self, at: Scope, maxima: Vectors) -> Vectors:
         log_ratio = self.log_ratio(at, self.values(at), self.bases(at, maxima))
-        return *super().terms(at, maxima), _weighted(at.exps[self.leader], log_ratio)
+        leading = self.sides[self.leader].exp(at, maxima[self.leader])
+        return *super().terms(at, maxima), _weighted(leading, log_ratio)
 
     def rescale(self, row: Scope, sums: Vectors, old: Vectors, new: Vectors) -> Vectors:
         total = sums[2 * self.leader] + sums[2 * self.leader + 1]
@@ -125,9 +130,9 @@ class KullbackLeibler(_TwoSoftmaxes):
 
     def outputs(self, at: Scope) -> Vectors:
         if not self.is_reverse:
-            return self.gradient(at, fma(at.exps[0], at.factor, at.exps[1] * at.target_factor))
+            return (self.if_kept(at, fma(at.exps[0], at.factor, at.exps[1] * at.target_factor)),)
         log_ratio = self.log_ratio(at, self.values(at), (at.base, at.target_base))
-        return self.gradient(at, _weighted(at.exps[0], log_ratio - at.mean_log_ratio) * at.factor)
+        return (self.if_kept(at, _weighted(at.exps[0], log_ratio - at.mean_log_ratio) * at.factor),)
 
 
 def _weighted(weight: Value, value: Value) -> Value:
@@ -155,11 +160,11 @@ class Normalisers(_TwoSoftmaxes):
 class JensenShannon(_Pair):
     """beta * KL(p, m) + (1 - beta) * KL(q, m). Its two sums are KL(q, m) and KL(p, m).
 
-    It has no maxima, so a kernel keeps its exps as they are. They are q, and q * log(q / m).
+    It has no maxima, so a kernel keeps its exps as they are. They are q and q * log(q / m), through q's cap.
     """
 
     sum_count = exp_count = 2
-    reuses_exps = branches = True
+    reuses_exps = prefers_kept_exps = branches = True
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         beta = problem.options["beta"]
@@ -187,7 +192,8 @@ class JensenShannon(_Pair):
         return q, q * (maximum(log_q, info.minexp) - log_m), p * (maximum(log_p, info.minexp) - log_m)
 
     def exps(self, row: Scope, keys: Vectors, maxima: Vectors) -> Vectors:
-        return once(row, "element", lambda: self._element(row))[:2]
+        element = once(row, "element", lambda: self._element(row))
+        return tuple(self.sides[0].through_cap(row, value) for value in element[:2])
 
     def terms(self, at: Scope, maxima: Vectors) -> Vectors:
         return once(at, "element", lambda: self._element(at))[1:]
@@ -199,4 +205,4 @@ class JensenShannon(_Pair):
         return {"loss": loss, "factor": factor, "on_q": -(factor * from_q)}
 
     def outputs(self, at: Scope) -> Vectors:
-        return self.gradient(at, fma(at.exps[1], at.factor, at.exps[0] * at.on_q))
+        return (self.if_kept(at, fma(at.exps[1], at.factor, at.exps[0] * at.on_q)),)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyops.codegen.formula import Formula, Index, Scope, column_index
-from polyops.codegen.simd import Ramp, Value, branch, constant, where
+from polyops.codegen.simd import Ramp, Value, branch, constant, fma, where
 from polyops.core import dtypes, shapes
 from polyops.core.dtypes import INT64, UINT64
 from polyops.core.errors import ArgumentError, ArgumentTypeError
@@ -56,22 +56,23 @@ class LabelledRows(Labelled, Logits):
         return where(self.is_ignored(row), 0, where(self.in_range(row), value, math.nan))
 
     def with_label(self, at: Scope, gradient: Value, offset: Value | float = -0.0) -> Value:
-        """The raw logits' gradient: `gradient`, plus `at.on_label` at the label; or 0 in an ignored row.
+        """`gradient`, plus `at.on_label` through the cap at the label; or 0 in an ignored row.
 
-        At the row's maximum, `gradient` is `at.factor + offset`. The sum of `at.factor` and `at.on_label` cancels if
-        the label is almost certain, so `finish` gives it as `at.at_top`, from the other classes' exponentials.
+        At the row's maximum, `gradient` is `at.factor` through the cap, plus `offset`. The sum of `at.factor` and
+        `at.on_label` cancels if the label is almost certain, so `finish` gives it as `at.at_top`, from the other
+        classes' exponentials. It also gives `at.label_slope`, which is the cap's at the label.
         """
-        label, usual = self.gathered_column(at), self.through_cap(at, gradient)
+        label, slope = self.gathered_column(at), at.label_slope
 
         def checked() -> Value:
             # Comparing the logit with the maximum would keep a vector of logits in registers.
-            is_top = gradient == at.factor + offset
-            at_label = self.through_cap(at, where(is_top, at.at_top + offset, gradient + at.on_label))
-            return where(self.is_ignored(at), 0, where(at.column == label, at_label, usual))
+            is_top = gradient == fma(slope, at.factor, offset)
+            at_label = where(is_top, fma(slope, at.at_top, offset), fma(slope, at.on_label, gradient))
+            return where(self.is_ignored(at), 0, where(at.column == label, at_label, gradient))
 
         if not isinstance(at.column, Ramp) or at.column.lanes == 1 or label.lanes > 1:
             return checked()
-        return branch(~(at.column.holds(label) | self.is_ignored(at)), lambda: usual, checked)
+        return branch(~(at.column.holds(label) | self.is_ignored(at)), lambda: gradient, checked)
 
 
 def check_range(labels: np.ndarray, name: str, classes: int, ignore_index: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from polyops.codegen.formula import Scope, Vectors
-from polyops.codegen.simd import LOG2E, Value, exp2, where
+from polyops.codegen.simd import LOG2E, Value, constant, exp2, where
 from polyops.codegen.simd.special import tanh_and_slope
 from polyops.core.errors import ArgumentError
 from polyops.core.problem import Problem
@@ -94,11 +94,24 @@ class Logits(Logarithmic):
         """The gradient of a raw logit, from that of the capped one."""
         return gradient * self._element_tanh(at)[1] if self.capped else gradient
 
+    def slope(self, row: Scope, logit: Value) -> Value:
+        return self._tanh(row, logit, may_branch=False)[1] if self.capped else constant(1, self.dtype)
+
     def keys(self, at: Scope) -> Vectors:
         return (self.logit(at),)
 
+    def exp(self, at: Scope, row_max: Value) -> Value:
+        """An element's term of the softmax's sum."""
+        return once(at, f"{self.prefix}exp", lambda: exp2(self.gap(at, self.logit(at), row_max), self.scale_log2(at)))
+
     def exps(self, row: Scope, keys: Vectors, maxima: Vectors) -> Vectors:
+        """An element's has gone `through_cap`, so that a kernel which keeps it need not take the tanh again."""
+        if f"{self.prefix}x" in row:
+            return (self.through_cap(row, self.exp(row, maxima[0])),)
         return (exp2(self.gap(row, keys[0], maxima[0]), self.scale_log2(row)),)
+
+    def terms(self, at: Scope, maxima: Vectors) -> Vectors:
+        return self.rest_and_ties(at, self.exp(at, maxima[0]), maxima[0])
 
 
 def cap_option(name: str, cap: Any, compute: np.dtype, temperature: float = 1.0) -> dict[str, float]:

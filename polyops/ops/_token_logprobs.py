@@ -27,13 +27,17 @@ class TokenLogprobs(LabelledRows):
     def sum_count(self) -> int:
         return 2 + self.entropy
 
+    @property
+    def prefers_kept_exps(self) -> bool:
+        return self.capped and not self.entropy
+
     def log2_exp(self, row: Scope, key: Value, row_max: Value) -> Value:
         """It is kept finite, so that a probability of 0 adds 0 to the entropy."""
         return maximum(self.gap(row, key, row_max) * self.scale_log2(row), 2 * np.finfo(self.dtype).minexp)
 
     def terms(self, at: Scope, maxima: Vectors) -> Vectors:
         terms = super().terms(at, maxima)
-        return (*terms, at.exps[0] * self.log2_exp(at, at.x, maxima[0])) if self.entropy else terms
+        return (*terms, self.exp(at, maxima[0]) * self.log2_exp(at, at.x, maxima[0])) if self.entropy else terms
 
     def rescale(self, row: Scope, sums: Vectors, old: Vectors, new: Vectors) -> Vectors:
         rescaled = super().rescale(row, sums, old, new)
@@ -51,6 +55,7 @@ class TokenLogprobs(LabelledRows):
         if "dlogprob" in row:
             on_label = self.for_label(row, row.dlogprob * self.inverse_temperature(row))
             results |= {"on_label": on_label, "factor": -(on_label * inverse), "at_top": on_label * inverse * excess}
+            results["label_slope"] = self.slope(row, row.gathered)
         if self.entropy:
             mean_log2 = sums[2] * inverse
             results |= {"entropy": self.for_label(row, fma(mean_log2, -1 / LOG2E, log_total)), "row_max": maxima[0]}

@@ -24,8 +24,8 @@ def lanes_of(formula: Formula) -> int:
 
 
 def record_bytes(formula: Formula) -> int:
-    """Room for one row's maxima and sums in any round, in whole cache lines."""
-    count = max(one.max_count + one.sum_count for one in (*formula.earlier_rounds, formula))
+    """Room for one row's maxima, sums and gathered element in any round, in whole cache lines."""
+    count = max(one.max_count + one.sum_count + one.gathers for one in (*formula.earlier_rounds, formula))
     return ceil_div(8 * count, LINE_BYTES) * LINE_BYTES
 
 

@@ -5,10 +5,11 @@ Segments depend on the row's length alone, so the bits are the same whether one 
 through all three stages, or the threads share a row's segments one stage at a time.
 """
 
+from dataclasses import replace
 from typing import Any
 
 from polyops.backends.cpu import tuning
-from polyops.backends.cpu.kernels.emitter import CpuEmitter, CpuRow
+from polyops.backends.cpu.kernels.emitter import CpuEmitter, CpuRow, reload, spill
 from polyops.backends.cpu.kernels.intrinsics import (
     finish,
     has_maxima,
@@ -22,7 +23,7 @@ from polyops.backends.cpu.kernels.intrinsics import (
 )
 from polyops.backends.cpu.kernels.row_loops import add_up, bounds, find_maxima, row_identity, write_out
 from polyops.backends.cpu.schedule.runs import COMBINE, EPILOGUE, PARTIAL
-from polyops.codegen.emitter import Row
+from polyops.codegen.emitter import Row, State
 from polyops.codegen.formula import Vectors
 from polyops.codegen.simd import Value, branch, constant, tree_reduce, where
 
@@ -47,7 +48,7 @@ def kernel(emitter: Any, first_task: int, last_task: int, scratch: int) -> None:
 
         totals = widen(emitter, sums)
         if stages == EPILOGUE:
-            maxima, totals = recall(emitter, row_record, (maxima, totals))
+            row, (maxima, totals) = recall_combined(emitter, row_record, row, (maxima, totals))
         elif segments > 1:
             maxima, totals = lowest, widen(emitter, zeros)
             for segment in range(segments):
@@ -58,7 +59,7 @@ def kernel(emitter: Any, first_task: int, last_task: int, scratch: int) -> None:
         finished = finish(emitter, row, (maxima, totals), stages != EPILOGUE)
 
         if stages == COMBINE:
-            keep(emitter, row_record, (maxima, totals))
+            keep_combined(emitter, row_record, row, (maxima, totals))
         elif has_outputs(emitter):
             for segment in range(first_segment, last_segment):
                 start, stop, end = bounds(emitter, row, segment)
@@ -68,7 +69,7 @@ def kernel(emitter: Any, first_task: int, last_task: int, scratch: int) -> None:
 
 class InnerEmitter(CpuEmitter):
     def gathered(self, row: Row) -> Value:
-        """Only a row's results need it. Under `pack`, the other stages have no more than a segment in reach."""
+        """Only the stage that combines reads it. Under `pack`, the others have no more than a segment in reach."""
         gathered, combines = super().gathered, (self.param("inner.stages") & COMBINE) != 0
         return branch(combines, lambda: gathered(row), lambda: constant(0, self.inputs[0].read_as))
 
@@ -93,6 +94,17 @@ def open_task(emitter: CpuEmitter, task: Value, scratch: Value) -> tuple[Row, Va
     coordinates = emitter.coordinates(index, "row", emitter.layout.row_rank)
     row = emitter.open_row(CpuRow, coordinates, carried=emitter.carried_at(scratch, 0))
     return row, first, where(by_segment, first + 1, segments), scratch + index * emitter.param("inner.row_bytes")
+
+
+@intrinsic
+def keep_combined(emitter: CpuEmitter, record: Value, row: Row, state: State) -> None:
+    spill(record, (state, row.gathered))
+
+
+@intrinsic
+def recall_combined(emitter: CpuEmitter, record: Value, row: Row, like: State) -> tuple[Row, State]:
+    state, gathered = reload(record, (like, row.gathered))
+    return replace(row, gathered=gathered), state
 
 
 @intrinsic

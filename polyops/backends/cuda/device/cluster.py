@@ -31,7 +31,7 @@ def prepare(emitter: CudaEmitter) -> None:
 
 def _after_gathering(emitter: CudaEmitter, row: Row) -> Value | int:
     """A zero that waits for the gathered element, which another block may overwrite once it hears from this one."""
-    if row.gathered is None or (emitter.outputs and not emitter.row_results):
+    if row.gathered is None:
         return 0
     return row.gathered.view(UINT32).reduce(operator.or_) & emitter.setting("zero_for_outputs0")
 

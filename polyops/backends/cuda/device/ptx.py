@@ -112,6 +112,12 @@ class CudaTarget:
         return concatenate(words).view(UINT16)
 
 
+def largest_pair(bits: Value, is_bfloat16: bool) -> Value:
+    """The largest of the 16-bit floats in the even lanes, and in the odd ones. A NaN is passed on. From sm_80."""
+    larger = functools.partial(_lanewise, "max.NaN.bf16x2" if is_bfloat16 else "max.NaN.f16x2")
+    return bits.view(UINT32).reduce(larger).view(UINT16)
+
+
 def special(register: str) -> Value:
     return instruction(f"mov.u32 $0, %{register};", [UINT32])[0]
 

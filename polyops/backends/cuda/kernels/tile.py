@@ -14,7 +14,9 @@ from polyops.backends.cuda.runtime.compiler import intrinsic
 from polyops.codegen.emitter import State, add
 from polyops.codegen.formula import Named, Scope, Vectors
 from polyops.codegen.simd import Value, branch, constant, tree_reduce, where
-from polyops.core.dtypes import UINT32
+from polyops.core.dtypes import BFLOAT16, FLOAT16, UINT32
+
+Compute = Callable[[Scope, Span, Loaded], Vectors]
 
 
 def start_kernel(emitter: CudaEmitter) -> None:
@@ -49,8 +51,8 @@ class Tile:
 
     def _scope(self, span: Span, loaded: Loaded, cached: Named, pass_name: str) -> Scope:
         emitter, bits = self.emitter, dict(loaded.bits)
-        # The first pass has no other to be confused with.
-        if (pass_name != "keys" or emitter.round) and not emitter.group.keeps_decoded:
+        # One pass can go undisguised. The keys' is seldom worth it, since it may decode nothing.
+        if (pass_name != "terms" or emitter.round) and not emitter.group.keeps_decoded:
             bits |= {name: emitter.disguised(own, pass_name) for name, own in bits.items() if own.dtype.itemsize < 4}
         at = emitter.scope_at(self.row, span.column, {**bits, **cached})
         at.exps = loaded.exps
@@ -59,11 +61,11 @@ class Tile:
             at.random_mask = lambda: mask
         return at
 
-    def _map(self, pass_name: str, compute: Callable[[Scope, Span], Vectors], skipped: Vectors) -> Iterator[Vectors]:
+    def _map(self, pass_name: str, compute: Compute, skipped: Vectors) -> Iterator[Vectors]:
         """`compute` for each vector; or `skipped`, at no cost, for one past the formula's limit."""
 
         def computed(span: Span, loaded: Loaded, cached: Named) -> Vectors:
-            return compute(self._scope(span, loaded, cached, pass_name), span)
+            return compute(self._scope(span, loaded, cached, pass_name), span, loaded)
 
         spans, for_loads = itertools.tee(self.emitter.spans(self.row, self.first, self.full, pass_name))
         shared = load_store.load_cached(self.emitter, self.row, for_loads)
@@ -78,11 +80,22 @@ class Tile:
         value = value if self.emitter.layout.is_outer else value.reduce(combine)
         return value if inside is None else where(inside, value, neutral)
 
+    def _narrowed(self, key: Value, at: Scope, span: Span, loaded: Loaded) -> Value:
+        """Two lanes with the key's maximum, if it is a 16-bit input. Those are compared in pairs, and undecoded."""
+        emitter, is_whole = self.emitter, span.inside is None or span.inside.lanes == 1
+        if is_whole and emitter.target.is_ampere and not emitter.layout.is_outer:
+            for operand in emitter.inputs:
+                bits, is_half = loaded.bits.get(operand.name), operand.dtype in (BFLOAT16, FLOAT16)
+                if is_half and bits is not None and bits.lanes > 2 and key is getattr(at, operand.name):
+                    return emitter.decode(operand, ptx.largest_pair(bits, is_bfloat16=operand.dtype == BFLOAT16))
+        return key
+
     def maxima(self) -> Vectors:
         emitter, formula = self.emitter, self.emitter.formula
 
-        def keys(at: Scope, span: Span) -> Vectors:
-            return tuple(self._folded(key, span.inside, formula.larger, formula.lowest) for key in emitter.keys(at))
+        def keys(at: Scope, span: Span, loaded: Loaded) -> Vectors:
+            narrowed = (self._narrowed(key, at, span, loaded) for key in emitter.keys(at))
+            return tuple(self._folded(key, span.inside, formula.larger, formula.lowest) for key in narrowed)
 
         lowest, _ = emitter.identity(emitter.row_lanes)
         return tree_reduce(emitter.larger, list(self._map("keys", keys, lowest))) if lowest else ()
@@ -91,7 +104,7 @@ class Tile:
         """The sums under those maxima, and each vector's exps."""
         emitter, formula, count = self.emitter, self.emitter.formula, self.emitter.formula.sum_count
 
-        def terms(at: Scope, span: Span) -> Vectors:
+        def terms(at: Scope, span: Span, loaded: Loaded) -> Vectors:
             folded = [self._folded(term, span.inside, operator.add, 0) for term in emitter.terms(at, maxima)]
             return *(map(ptx.pinned, folded) if formula.branches else folded), *at.exps
 
@@ -104,7 +117,7 @@ class Tile:
         """For each vector, the bits of each output and then the terms of each column result."""
         emitter, row = self.emitter, self.row
 
-        def computed(at: Scope, span: Span) -> Vectors:
+        def computed(at: Scope, span: Span, loaded: Loaded) -> Vectors:
             return *emitter.output_bits(at, row), *emitter.column_terms(at, row)
 
         return self._map("outputs", computed, emitter.bits_past_limit())
