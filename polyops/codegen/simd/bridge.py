@@ -1,7 +1,7 @@
 """Lets a numba kernel call a Python function of `Value`s as an intrinsic.
 
 Kernels keep the loops. An intrinsic has none, so it needs none of numba's type inference, which is where
-compile time goes: its result type is found by running it once on a scratch builder.
+compile time goes: its result type is found by running it once on a scratch builder, unless it returns None.
 """
 
 import dataclasses
@@ -124,6 +124,8 @@ def intrinsic_decorator(extending: Any, models: Any) -> Callable[[Callable[..., 
 
         @functools.lru_cache(maxsize=16)
         def result_type(kinds: types.BaseTuple) -> types.Type:
+            if function.__annotations__.get("return", ...) is None:  # often the longest, such as a pass that stores
+                return types.none
             scratch = ir.Function(ir.Module(), ir.FunctionType(ir.VoidType(), [_llvm_type_of(kinds)]), "scratch")
             return _type_of(run(ir.IRBuilder(scratch.append_basic_block()), kinds, scratch.args[0]))
 

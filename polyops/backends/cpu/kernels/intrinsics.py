@@ -15,6 +15,8 @@ from polyops.core.dtypes import BOOL
 
 intrinsic = intrinsic_decorator(extending, datamodel.models)
 inlined = njit(inline="always")  # for a loop that kernels share
+# For a whole kernel inside another. LLVM inlines it, since numba's time for that grows with the square of the size.
+nested = njit(forceinline=True, error_model="numpy", _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @intrinsic

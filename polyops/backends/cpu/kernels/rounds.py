@@ -10,13 +10,13 @@ from typing import Any
 from numba import extending
 
 from polyops.backends.cpu.kernels.emitter import CpuEmitter, bytes_of
-from polyops.backends.cpu.kernels.intrinsics import inlined, intrinsic
+from polyops.backends.cpu.kernels.intrinsics import inlined, intrinsic, nested
 from polyops.codegen.simd import Value
 from polyops.codegen.simd.bridge import EmitterType
 
 
 def with_earlier_rounds(kernel: Callable[..., None], count: int) -> Callable[..., None]:
-    one_round = inlined(kernel)
+    one_round = nested(kernel)
     every_round = functools.reduce(functools.partial(_preceded, one_round), reversed(range(count)), one_round)
 
     def fused(emitter: Any, first_task: int, last_task: int, scratch: int) -> None:
