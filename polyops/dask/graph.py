@@ -61,19 +61,25 @@ def _aligned(whole: Problem, operand: Operand, array: Array, chunks: Chunks) -> 
 
 @dataclass(frozen=True)
 class _Builder:
+    """Builds one round of one step of a call."""
+
     parts: InParts
     first: Array
+    earlier: Array | None = None  # the summaries of the pass before, if this one needs its statistics
+    is_followed: bool = False  # by a pass that needs its statistics
 
     def blocks(self, function: Callable[..., Any], arrays: Sequence[Any], chunks: Chunks, dtype: np.dtype) -> Array:
         meta = meta_from_array(self.first, dtype=dtypes.to_numpy(dtype))
         return da.map_blocks(function, *arrays, chunks=chunks, meta=meta, dtype=meta.dtype)
 
     def stage(
-        self, task: Callable[..., Any], operands: Named, chunks: Chunks, dtype: np.dtype, *statistics: Array
+        self, task: Callable[..., Any], earlier: Array | None, operands: Named, chunks: Chunks, dtype: np.dtype
     ) -> Array:
         starts = tuple((0, *itertools.accumulate(map(int, sizes))) for sizes in self.first.chunks)
-        function = functools.partial(task, tasks.Layer(self.parts, tuple(operands), starts))
-        return self.blocks(function, (*statistics, *operands.values()), chunks, dtype)
+        is_read_again = task is tasks.partial_chunk and (self.is_followed or bool(self.parts.whole.outputs))
+        function = functools.partial(task, tasks.Layer(self.parts, tuple(operands), starts, is_read_again))
+        operands = operands if earlier is None else self.read_again(operands, earlier)
+        return self.blocks(function, (earlier, *operands.values()), chunks, dtype)
 
     def row_chunks(self, grid: Shape) -> Chunks:
         """For a number per row in each block of a grid."""
@@ -92,12 +98,13 @@ class _Builder:
 
     def in_one_pass(self, operands: Named) -> list[Array]:
         results = self.parts.whole.results
-        tuples = self.stage(tasks.run_chunk, operands, self.first.chunks, results[-1].info.dtype)
+        tuples = self.stage(tasks.run_chunk, self.earlier, operands, self.first.chunks, results[-1].info.dtype)
         return [self.result(tuples, position, result) for position, result in enumerate(results)]
 
-    def in_stages(self, operands: Named) -> list[Array]:
-        whole = self.parts.whole
-        summaries = self.stage(tasks.partial_chunk, operands, self.row_chunks(self.first.numblocks), whole.compute)
+    def in_stages(self, operands: Named) -> tuple[list[Array], Array]:
+        """The results, and the rows' summaries."""
+        whole, chunks = self.parts.whole, self.row_chunks(self.first.numblocks)
+        summaries = self.stage(tasks.partial_chunk, self.earlier, operands, chunks, whole.compute)
         while _part_count(summaries, whole.axes) > 1:
             summaries = self.combined(summaries)
 
@@ -105,11 +112,11 @@ class _Builder:
         rows = [result for result in whole.results if result.role is Role.ROW]
         results = [self.result(tuples, position, result) for position, result in enumerate(rows)]
         if whole.outputs:
-            again = self.for_second_pass(operands, summaries)
-            tuples = self.stage(tasks.epilogue_chunk, again, self.first.chunks, whole.outputs[0].dtype, summaries)
+            elements = {name: array for name, array in operands.items() if name in tasks.element_names(whole)}
+            tuples = self.stage(tasks.epilogue_chunk, summaries, elements, self.first.chunks, whole.outputs[0].dtype)
             results += [self.result(tuples, position, output) for position, output in enumerate(whole.outputs)]
         named = dict(zip((*rows, *whole.outputs), results, strict=True))
-        return [named[result] for result in whole.results]
+        return [named[result] for result in whole.results], summaries
 
     def combined(self, summaries: Array) -> Array:
         """One level of the tree: each block combines some neighbours along the reduced axes."""
@@ -126,58 +133,76 @@ class _Builder:
         graph = HighLevelGraph.from_collections(name, layer, [summaries])
         return da.Array(graph, name, self.row_chunks(grid), meta=summaries)
 
-    def for_second_pass(self, operands: Named, summaries: Array) -> Named:
-        """The operands with a value per element. Dask holds a row's chunks until its statistics are in, if it can."""
+    def read_again(self, operands: Named, summaries: Array) -> Named:
+        """For a pass that waits for the summaries. Dask holds a row's chunks until then, if it can."""
         whole = self.parts.whole
-        elements = {name: array for name, array in operands.items() if name in tasks.element_names(whole)}
-        full = {name: array for name, array in elements.items() if array.shape == whole.shape}
-        rows = math.prod(size for axis, size in enumerate(self.first.chunksize) if axis not in whole.axes)
-        size = rows * whole.length * sum(array.itemsize for array in full.values())
-        if holding.may_hold(size, meta_from_array(self.first)):
-            return elements
-        return elements | dict(zip(full, recomputed(list(full.values()), summaries), strict=True))
+        elements = tasks.element_names(whole)
+        full = {name: array for name, array in operands.items() if name in elements and array.shape == whole.shape}
+        sizes = zip(self.first.chunksize, whole.shape, summaries.shape, strict=True)
+        count = math.prod(chunk if rows == size else size for chunk, size, rows in sizes)
+        held_bytes = count * sum(array.itemsize for array in full.values())
+        if not full or holding.may_hold(held_bytes, meta_from_array(self.first)):
+            return operands
+        return {**operands, **dict(zip(full, recomputed(list(full.values()), summaries), strict=True))}
 
 
 def _part_count(array: Array, axes: Shape) -> int:
     return math.prod(array.numblocks[axis] for axis in axes)
 
 
-def _of_problem(parts: InParts, first: Array, first_name: str, arrays: Named) -> list[Array]:
-    """`first` gives each task its shape and its library, even where the op does not read it."""
-    whole, operands = parts.whole, {first_name: first}
+def _of_problem(builder: _Builder, first_name: str, arrays: Named) -> tuple[list[Array], Array | None]:
+    """The results, and any summaries. `builder.first` gives each task its shape and library, even if it is unread."""
+    whole, first = builder.parts.whole, builder.first
+    operands = {first_name: first}
     for operand in whole.inputs:
         if operand.name != first_name:
             operands[operand.name] = _aligned(whole, operand, arrays[operand.name], first.chunks)
     if _part_count(first, whole.axes) == 1 or not (whole.formula.reduces or whole.formula.earlier_rounds):
-        return _Builder(parts, first).in_one_pass(operands)
-    for problem in whole.rounds():
-        results = _Builder(replace(parts, whole=problem), first).in_stages(operands)
+        return builder.in_one_pass(operands), None
+    summaries, rounds = builder.earlier, whole.rounds()
+    for problem in rounds:
+        is_followed = builder.is_followed or problem is not rounds[-1]
+        own = _Builder(replace(builder.parts, whole=problem), first, summaries, is_followed)
+        results, summaries = own.in_stages(operands)
         operands = operands | {result.name: array for result, array in zip(problem.results, results, strict=True)}
-    return results
+    return results, summaries
 
 
-def _frame(problem: Problem, arrays: Named, like: Array) -> tuple[str, Array]:
-    """An array of the problem's shape whose chunks all operands can follow, and its name. Halves stay in one chunk."""
-    halved = {operand.halved for operand in problem.operands}
-    lazy = [_leading(array) for array in arrays.values() if isinstance(array, da.Array)]
-    chunks = [
+def _grid(whole: Problem, arrays: Named) -> Chunks:
+    """Chunks that all operands can follow. Halves stay in one chunk."""
+    axes, halved = range(len(whole.shape)), {operand.halved for operand in whole.operands}
+    spread = (with_axes(arrays[one.name], one.dims or (), axes) for one in whole.inputs)
+    lazy = [_leading(array) for array in spread if isinstance(array, da.Array)]
+    return tuple(
         next((one.chunks[axis] for one in lazy if one.shape[axis] == size and axis not in halved), (size,))
-        for axis, size in enumerate(problem.shape)
-    ]
+        for axis, size in enumerate(whole.shape)
+    )
+
+
+def _frame(problem: Problem, arrays: Named, grid: Chunks, like: Array) -> tuple[str, Array]:
+    """An array of the problem's shape, and its name. It has the grid's chunks along each axis of the same size."""
+    by_axis = {(axis, sum(sizes)): sizes for axis, sizes in enumerate(grid)}
+    chunks = tuple(by_axis.get((axis, size), (size,)) for axis, size in enumerate(problem.shape))
     for operand in problem.inputs:
         if operand.role is Role.ELEMENT and operand.shape == problem.shape:
-            return operand.name, _chunked(arrays[operand.name], tuple(chunks))
+            return operand.name, _chunked(arrays[operand.name], chunks)
     point = da.zeros_like(da.from_array(meta_from_array(like, ndim=1)), dtype=bool, shape=(), chunks=())
-    return tasks.UNREAD, da.broadcast_to(point, problem.shape, tuple(chunks))
+    return tasks.UNREAD, da.broadcast_to(point, problem.shape, chunks)
 
 
 def _of_traced(parts: InParts, arrays: dict[str, Array], like: Array) -> list[Array]:
     """A traced problem's operands may have their axes in any order, and none need have them all."""
-    for step in steps_of(parts.whole, sums_columns=False):
+    steps, grid, summaries = steps_of(parts.whole, sums_columns=False), _grid(parts.whole, arrays), None
+    saved = {result.name for result in steps[0].results}
+    for step in steps:
         axes, spread = range(len(step.shape)), step.with_all_axes()
         inputs = {one.name: with_axes(arrays[one.name], one.dims or (), axes) for one in step.inputs}
-        name, first = _frame(spread, inputs, like)
-        results = _of_problem(replace(parts, whole=spread), first, name, inputs)
+        name, first = _frame(spread, inputs, grid, like)
+        # Later steps read the elements again beside the row values that the first one saved.
+        earlier = summaries if first.chunks == grid and not saved.isdisjoint(inputs) else None
+        builder = _Builder(replace(parts, whole=spread), first, earlier, is_followed=step is steps[0] is not steps[-1])
+        results, own = _of_problem(builder, name, inputs)
+        summaries = own if step is steps[0] else summaries
         arrays |= {
             one.name: with_axes(array, axes, one.dims or ()) for one, array in zip(step.results, results, strict=True)
         }
@@ -189,7 +214,7 @@ def _of_selection(parts: InParts, arrays: Named) -> list[Array]:
     whole, first = parts.whole, _leading(arrays["x"])
     if _part_count(first, whole.axes) > 1:
         first = _chunked(first, tuple(-1 if axis in whole.axes else "auto" for axis in range(first.ndim)))
-    return _of_problem(parts, first, "x", arrays)
+    return _of_problem(_Builder(parts, first), "x", arrays)[0]
 
 
 def lazy_results(parts: InParts, arrays: Sequence[Array]) -> list[Array]:
@@ -200,4 +225,4 @@ def lazy_results(parts: InParts, arrays: Sequence[Array]) -> list[Array]:
     if any(operand.dims is not None for operand in whole.operands):
         return _of_traced(parts, named, arrays[0])
     first_name = next((operand.name for operand in whole.inputs if operand.source == 0), tasks.UNREAD)
-    return _of_problem(parts, _leading(arrays[0]), first_name, named)
+    return _of_problem(_Builder(parts, _leading(arrays[0])), first_name, named)[0]

@@ -353,6 +353,47 @@ def test_a_chunk_that_differs_when_read_again_raises(change, dtype, device):
         y.compute()
 
 
+@polyops.fuse
+def kurtosis(x):
+    squares = (x - x.mean(-1, keepdims=True)) ** 2
+    return (squares * squares).mean(-1) / squares.mean(-1) ** 2
+
+
+GAINS = np.linspace(1, 2, 12, dtype=FLOAT32)
+# Each with the number of times that it reads its source.
+SEVERAL_PASSES = {
+    "rounds without outputs": (kurtosis, 2),
+    "rounds with outputs": (ops.layer_norm, 3),
+    "a weight's gradient": (lambda x: ops.rms_norm_grad(x, normal(6, 12), GAINS)[1], 2),
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL_PASSES)
+def test_every_pass_follows_the_limit_on_held_bytes(name):
+    (function, passes), x = SEVERAL_PASSES[name], normal(6, 12)
+    for settings, times in (({}, 1), (RECOMPUTE, passes)):
+        source, reads = counted_source(x, (3, 4))
+        with dask.config.set(settings):
+            lazy = function(source)
+        np.testing.assert_allclose(lazy.compute(), function(x.astype(np.float64)), rtol=1e-4, atol=1e-5)
+        assert set(reads.values()) == {times}
+
+
+@pytest.mark.parametrize("name", SEVERAL_PASSES)
+def test_a_chunk_that_differs_in_any_one_pass_raises(name):
+    (function, passes), x, reads = SEVERAL_PASSES[name], normal(6, 4), collections.Counter()
+
+    def read(odd_one, block_id=None):
+        reads[odd_one, block_id] += 1
+        return -x if reads[odd_one, block_id] == odd_one + 1 and block_id == (0, 1) else x
+
+    for odd_one in range(passes):
+        with dask.config.set(RECOMPUTE):
+            lazy = function(da.map_blocks(read, odd_one, chunks=((6,), (4, 4, 4)), meta=x))
+        with pytest.raises(polyops.StateError, match="computed a second time"):
+            lazy.compute()
+
+
 def test_a_held_chunk_that_is_lost_and_comes_back_changed_raises():
     y = ops.softmax(x := noisy_source((6, 12), (6, 4)))
     graph = dict(y.dask)
