@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +13,13 @@ from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.core.problem import ArrayInfo, Operand, Problem, Role
 from polyops.dispatch import checks
 from polyops.dispatch.cache import dispatch
-from polyops.dispatch.op import Array, Axes, Call, Gradient, Infos, Op
+from polyops.dispatch.op import Array, Call, Infos
 from polyops.ops import _loss_steps
 from polyops.ops._cross_entropy_formulas import CrossEntropy, SoftCrossEntropy
 from polyops.ops._labels import checked_ignore_index, class_axis, labelled_rows, sample_labels
 from polyops.ops._logits import cap_option
 from polyops.ops._loss_steps import Counting, dispatch_gradient
-from polyops.ops._samples import Sample, Sampler, sample_and_grad, sample_grad
+from polyops.ops._samples import Sample, Sampler
 
 
 def _options(label_smoothing: Any, softcap: Any, z_loss: Any, compute: np.dtype) -> dict[str, float]:
@@ -104,7 +103,7 @@ def _gradient(
     *,
     with_loss: bool,
 ) -> Problem:
-    """`divisor` and `mean_over` are for `_loss_steps.in_steps` to pass. Other callers pass None and 1.0."""
+    """`divisor` and `mean_over` are for the steps of a mean to pass. Other callers pass None and 1.0."""
     problem = _loss(logits, labels, weight, axis, ignore_index, label_smoothing, softcap, z_loss, reduction, None)
     if is_soft := labels.dtype in dtypes.FLOATS:
         problem = _loss_steps.over_every_row(problem, mean_over)
@@ -126,28 +125,8 @@ def _sample(draw: Sampler) -> Sample:
     return draw.on_axis(labels, weight=weight, label_smoothing=0.1, softcap=7.0, z_loss=0.01, reduction="none")
 
 
-_in_steps = partial(_loss_steps.in_steps, _counting)
-CROSS_ENTROPY_GRAD = Op(
-    "cross_entropy_grad",
-    partial(_gradient, with_loss=False),
-    sample=partial(sample_grad, _sample),
-    axes=Axes.ONE,
-    compose=partial(_in_steps, with_loss=False, with_gradient=True),
-)
-CROSS_ENTROPY_AND_GRAD = Op(
-    "cross_entropy_and_grad",
-    partial(_gradient, with_loss=True),
-    sample=partial(sample_and_grad, _sample),
-    axes=Axes.ONE,
-    compose=partial(_in_steps, with_loss=True, with_gradient=True),
-)
-CROSS_ENTROPY = Op(
-    "cross_entropy",
-    _loss,
-    Gradient(CROSS_ENTROPY_GRAD, options={"checks_labels": False, "mean_over": 1.0}),
-    _sample,
-    Axes.ONE,
-    compose=partial(_in_steps, with_loss=True, with_gradient=False),
+CROSS_ENTROPY, CROSS_ENTROPY_GRAD, CROSS_ENTROPY_AND_GRAD = _loss_steps.loss_ops(
+    "cross_entropy", _loss, _gradient, _counting, _sample, backward_options={"checks_labels": False}
 )
 
 

@@ -1,7 +1,6 @@
 """The Kullback-Leibler and Jensen-Shannon divergences between two sets of logits, and their gradient."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,13 @@ from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.core.problem import Operand, Problem, Role
 from polyops.dispatch import checks
 from polyops.dispatch.cache import dispatch
-from polyops.dispatch.op import Array, Axes, Call, Gradient, Infos, Op
+from polyops.dispatch.op import Array, Call, Infos
 from polyops.ops import _loss_steps
 from polyops.ops._kl_formulas import JensenShannon, KullbackLeibler, Normalisers
 from polyops.ops._labels import class_axis
 from polyops.ops._logits import cap_option
 from polyops.ops._loss_steps import Counting, dispatch_gradient
-from polyops.ops._samples import Sample, Sampler, sample_and_grad, sample_grad
+from polyops.ops._samples import Sample, Sampler
 
 
 def _formula(compute: np.dtype, beta: float, capped: bool, target_capped: bool) -> Formula:
@@ -79,7 +78,7 @@ def _gradient(
     *,
     with_loss: bool,
 ) -> Problem:
-    """`divisor` and `mean_over` are for `_loss_steps.in_steps` to pass. Other callers pass None and 1.0."""
+    """`divisor` and `mean_over` are for the steps of a mean to pass. Other callers pass None and 1.0."""
     problem = _loss(logits, target_logits, row_mask, axis, beta, temperature, softcap, target_softcap, reduction, None)
     if row_mask is None:
         problem = _loss_steps.over_every_row(problem, mean_over)
@@ -99,28 +98,8 @@ def _sample(draw: Sampler) -> Sample:
     return draw.on_axis(np.asarray(target), temperature=1.3, row_mask=np.asarray(row_mask), reduction="none", **variant)
 
 
-_in_steps = partial(_loss_steps.in_steps, _counting)
-KL_DIVERGENCE_GRAD = Op(
-    "kl_divergence_grad",
-    partial(_gradient, with_loss=False),
-    sample=partial(sample_grad, _sample),
-    axes=Axes.ONE,
-    compose=partial(_in_steps, with_loss=False, with_gradient=True),
-)
-KL_DIVERGENCE_AND_GRAD = Op(
-    "kl_divergence_and_grad",
-    partial(_gradient, with_loss=True),
-    sample=partial(sample_and_grad, _sample),
-    axes=Axes.ONE,
-    compose=partial(_in_steps, with_loss=True, with_gradient=True),
-)
-KL_DIVERGENCE = Op(
-    "kl_divergence",
-    _loss,
-    Gradient(KL_DIVERGENCE_GRAD, options={"mean_over": 1.0}),
-    _sample,
-    Axes.ONE,
-    compose=partial(_in_steps, with_loss=True, with_gradient=False),
+KL_DIVERGENCE, KL_DIVERGENCE_GRAD, KL_DIVERGENCE_AND_GRAD = _loss_steps.loss_ops(
+    "kl_divergence", _loss, _gradient, _counting, _sample, backward_options={}
 )
 
 

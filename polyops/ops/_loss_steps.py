@@ -1,10 +1,11 @@
-"""What the losses with a `reduction` share: their results, their upstream gradient, and the steps of a sum or mean.
+"""What the losses with a `reduction` share: their results, their upstream gradient, their steps and their ops.
 
 Each has three arrays. Its gradient ops have `dy` and `divisor` after those, and the option `mean_over`.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from polyops.core.problem import ArrayInfo, Operand, Problem, Role
 from polyops.core.symbolic import larger, per_shape
 from polyops.dispatch import checks
 from polyops.dispatch.cache import dispatch
-from polyops.dispatch.op import Array, Arrays, Call, Infos, Plan, PlanStep
+from polyops.dispatch.op import Array, Arrays, Axes, Call, Gradient, Infos, Op, Plan, PlanStep
 from polyops.ops._loss_totals import DIVISOR, TOTAL
+from polyops.ops._samples import Sample, Sampler, sample_and_grad, sample_grad
 
 _NUMBERS = (float, int, np.floating)
 _SCALAR = ArrayInfo((), (), FLOAT64)
@@ -77,7 +79,7 @@ def upstream(row: Scope, dtype: np.dtype) -> Value:
     return dy * row.share if "share" in row else dy
 
 
-def in_steps(
+def _in_steps(
     counting_of: Callable[[Call, Infos], Counting | None],
     call: Call,
     infos: Infos,
@@ -120,6 +122,28 @@ def _run_steps(divisor: Any, rows: Plan, total: Any, counting: Counting | None, 
         return (total((results[0], *counted), None, ()), results[1]) if total else results
 
     return gradient if with_gradient else loss
+
+
+def loss_ops(
+    name: str,
+    infer_loss: Callable[..., Problem],
+    infer_gradient: Callable[..., Problem],
+    counting_of: Callable[[Call, Infos], Counting | None],
+    sample: Callable[[Sampler], Sample],
+    backward_options: Mapping[str, Any],
+) -> tuple[Op, Op, Op]:
+    """A loss, its `_grad` and its `_and_grad`. `infer_gradient` tells the last two apart by the keyword `with_loss`."""
+
+    def gradient_op(suffix: str, with_loss: bool, sample_of: Callable[..., Sample]) -> Op:
+        compose = functools.partial(_in_steps, counting_of, with_loss=with_loss, with_gradient=True)
+        infer = functools.partial(infer_gradient, with_loss=with_loss)
+        return Op(name + suffix, infer, sample=functools.partial(sample_of, sample), axes=Axes.ONE, compose=compose)
+
+    gradient = gradient_op("_grad", False, sample_grad)
+    compose = functools.partial(_in_steps, counting_of, with_loss=True, with_gradient=False)
+    backward = Gradient(gradient, options={**backward_options, "mean_over": 1.0})
+    loss = Op(name, infer_loss, backward, sample, Axes.ONE, compose=compose)
+    return loss, gradient, gradient_op("_and_grad", True, sample_and_grad)
 
 
 def dispatch_gradient(call: tuple[Any, ...], arrays: Arrays, dy: Array, out: Array) -> Any:
