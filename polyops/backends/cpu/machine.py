@@ -83,6 +83,8 @@ def _suffix(value: Value) -> str:
 
 
 class CpuTarget:
+    has_cheap_branches = True
+
     def multiply(self, a: Value, b: Value) -> Value:
         return a.like(builder().fmul(a.llvm, b.llvm))
 

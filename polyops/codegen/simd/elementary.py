@@ -1,4 +1,4 @@
-"""Exponentials and logarithms from a GPU's instructions or plain arithmetic, with no branches.
+"""Exponentials and logarithms from a GPU's instructions or plain arithmetic.
 
 libm's do not vectorise, and differ by device.
 """
@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from polyops.codegen.simd.target import target
-from polyops.codegen.simd.value import Value, agree, constant, fma, maximum, minimum, where
+from polyops.codegen.simd.value import Value, agree, branch, constant, fma, maximum, minimum, where
 from polyops.core.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
 LN2 = math.log(2)
@@ -109,12 +109,24 @@ def log1p(x: Value) -> Value:
     return _log_or_special(whole, fma(exponent, LN2, _small_log1p(fraction)))
 
 
+def log_of_normal(x: Value, shift: Value | None = None) -> Value:
+    """log(x * 2**shift) without a GPU's instruction, for a positive, normal x."""
+    exponent, fraction = _exponent_and_fraction(x)
+    return fma(exponent if shift is None else exponent + shift, LN2, _small_log1p(fraction))
+
+
 def log(x: Value) -> Value:
     normal, shift = _made_normal(x)
     if (log2 := target().hardware_log2(normal)) is not None:
         return where(abs(x - 1.175) < 0.575, _small_log1p(x - 1), (log2 + shift) * LN2)
-    exponent, fraction = _exponent_and_fraction(normal)
-    return _log_or_special(x, fma(exponent + shift, LN2, _small_log1p(fraction)))
+
+    def anywhere() -> Value:
+        return _log_or_special(x, log_of_normal(normal, shift))
+
+    if not target().has_cheap_branches:
+        return anywhere()
+    is_normal = (x >= float(np.finfo(x.dtype).tiny)) & (x < math.inf)
+    return branch(~(~is_normal).any(), lambda: log_of_normal(x), anywhere)  # the special cases are a third of the work
 
 
 def _is_integer(x: Value) -> Value:

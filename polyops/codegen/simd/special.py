@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from polyops.codegen.simd.elementary import LN2, LOG2E, exp, exp2, log
+from polyops.codegen.simd.elementary import LN2, LOG2E, exp, exp2, log_of_normal
 from polyops.codegen.simd.target import target
 from polyops.codegen.simd.value import Value, branch, fma, minimum, where
 from polyops.core.dtypes import FLOAT32, FLOAT64
@@ -73,7 +73,7 @@ def tanh_and_slope(x: Value, may_branch: bool) -> tuple[Value, Value]:
 def log_away_from_one(x: Value) -> Value:
     """For a positive, normal x. Near 1 a GPU's error is small only in absolute terms, which spares it a polynomial."""
     log2 = target().hardware_log2(x)
-    return log(x) if log2 is None else log2 * LN2
+    return log_of_normal(x) if log2 is None else log2 * LN2
 
 
 def expit(x: Value) -> Value:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 class Target(Protocol):
     """Operands are floats that already agree in dtype and lane count."""
 
+    has_cheap_branches: bool  # a GPU's unrolled passes would spill their registers around one
+
     def multiply(self, a: Value, b: Value) -> Value:
         """A product that is never fused with a later sum, so that every schedule rounds alike."""
 

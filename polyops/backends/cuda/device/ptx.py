@@ -55,6 +55,8 @@ def _in_constant_memory(number: float) -> Value:
 
 
 class CudaTarget:
+    has_cheap_branches = False
+
     def __init__(self, capability: tuple[int, int]) -> None:
         self.is_ampere = capability >= (8, 0)
 
