@@ -173,6 +173,10 @@ class Formula:
         """The maximum of nothing."""
         return -math.inf if self.dtype.kind == "f" else int(np.iinfo(self.dtype).min)
 
+    def hoisted(self, shared: frozenset[str]) -> "Hoisted | None":
+        """How to take out of its loops whatever is costly and depends only on those inputs, if anything does."""
+        return None
+
     # What it takes besides its operands.
 
     def constants(self, problem: Problem) -> dict[str, Any]:
@@ -233,3 +237,9 @@ class Formula:
 
     def is_unchanged(self, row: Scope) -> Value:
         raise NotImplementedError
+
+
+class Hoisted(NamedTuple):
+    first: Formula  # elementwise
+    values: tuple[tuple[str, np.dtype], ...]  # the names and dtypes of its outputs
+    rest: Formula  # it reads those, and has the bits and the schedule of the original

@@ -2,10 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from polyops.core.registry import Launch
+from polyops.core.problem import Problem
+from polyops.core.registry import Launch, Prepare
 from polyops.core.symbolic import per_shape
+
+if TYPE_CHECKING:
+    from polyops.arrays.library import Library
 
 Pick = Callable[[Sequence[Any]], tuple[Any, ...]]
 
@@ -28,3 +32,15 @@ def in_order(launches: list[Launch], picks: list[Pick], allocators: list[Callabl
             run(pick(operands), scalars)
 
     return launch
+
+
+def of_steps(whole: Problem, steps: Sequence[Problem], library: "Library", device: str, prepare: Prepare) -> Launch:
+    """The steps share arrays by name. Those of their results that the whole lacks are temporary."""
+    names = [operand.name for operand in whole.operands]
+    temporaries = [result for step in steps for result in step.results if result.name not in names]
+    names += [result.name for result in temporaries]
+    return in_order(
+        [prepare(step, library, device) for step in steps],
+        [picker([names.index(operand.name) for operand in step.operands]) for step in steps],
+        [library.allocator(one.shape, one.dtype, device) for one in temporaries],
+    )

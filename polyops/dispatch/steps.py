@@ -7,7 +7,7 @@ from typing import Any
 
 from polyops.arrays.library import Library
 from polyops.backends import column_sums
-from polyops.core.launches import in_order, picker
+from polyops.core.launches import of_steps
 from polyops.core.problem import Problem, Role
 from polyops.core.registry import Kernel, Launch
 
@@ -38,9 +38,4 @@ def prepare(problem: Problem, kernel: Kernel, library: Library, device: str) -> 
         return _do_nothing
     if problem.steps is None or not kernel.is_traced:  # a plug-in's kernel gives all the results itself
         return kernel.prepare(problem, library, device)
-    steps, names = steps_of(problem), [operand.name for operand in problem.operands]
-    temporaries = [result for step in steps for result in step.results if result.name not in names]
-    names += [result.name for result in temporaries]
-    launches = [prepare(step, kernel, library, device) for step in steps]
-    picks = [picker([names.index(operand.name) for operand in step.operands]) for step in steps]
-    return in_order(launches, picks, [library.allocator(one.shape, one.dtype, device) for one in temporaries])
+    return of_steps(problem, steps_of(problem), library, device, lambda step, *place: prepare(step, kernel, *place))

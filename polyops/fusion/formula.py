@@ -1,15 +1,17 @@
 """One round of a traced function, as the `Formula` that kernels run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from polyops.codegen.formula import Formula, Named, Scope, Vectors
+from polyops.codegen.formula import Formula, Hoisted, Named, Scope, Vectors
 from polyops.codegen.simd import LOG2E, Value, constant, exp2, maximum, where
 from polyops.core.problem import Problem
+from polyops.fusion.hoisting import Hoister
 from polyops.fusion.program import Program
 
 _NOTHING = Program()
+_LOOPED = ("key_program", "term_program", "output_program", "column_program")
 
 
 def _emit(program: Program, scope: Scope, own: Named) -> Vectors:
@@ -58,6 +60,22 @@ class TracedFormula(Formula):
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         return {name: problem.constants[name] for name in self.constant_names}
+
+    def hoisted(self, shared: frozenset[str]) -> Hoisted | None:
+        hoister = Hoister(shared, frozenset(self.constant_names))
+
+        def rewritten(formula: Any) -> Any:
+            programs = {name: hoister.rewritten(getattr(formula, name)) for name in _LOOPED}
+            return replace(formula, **programs, earlier_rounds=tuple(map(rewritten, formula.earlier_rounds)))
+
+        rest = rewritten(self)
+        if not hoister.names:
+            return None
+        program = Program.of(list(hoister.names), lambda node: None)
+        first = TracedFormula(
+            self.dtype, output_program=program, constant_names=self.constant_names, is_costly=True, is_elementwise=True
+        )
+        return Hoisted(first, tuple((name, node.dtype) for node, name in hoister.names.items()), rest)
 
     def _widened(self, values: Vectors) -> Vectors:
         return tuple(value.astype(self.dtype) for value in values)

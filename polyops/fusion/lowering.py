@@ -15,14 +15,6 @@ from polyops.fusion.rounds import Rounds
 Nodes = tuple[Node, ...]
 NamedNodes = tuple[tuple[str, Node], ...]
 
-# In instructions, roughly. A formula is costly from the price of one exponential on.
-_COSTS = dict.fromkeys(("exp", "expm1", "expit", "tanh", "erf", "log", "log1p", "power"), 12)
-_COSTS |= dict.fromkeys(("divide", "exact_divide", "sqrt"), 6) | {"read": 0, "literal": 0, "negative": 0}
-
-
-def _is_costly(*programs: Program) -> bool:
-    return sum(_COSTS.get(one.op, 1) for program in programs for one in program.instructions) >= _COSTS["exp"]
-
 
 def _compute_dtype(nodes: Sequence[Node], outputs: Nodes) -> np.dtype:
     """A float64 that only a row's results need does not slow the loops over its elements."""
@@ -90,7 +82,7 @@ class _Lowering:
             exp_maxima=tuple(exps.values()),
             online=tuple(one and (maxima.index(one.maximum), one.counts_ties) for one in online),
             constant_names=self.constants,
-            is_costly=bool(exps) or _is_costly(key_program, term_program) or _is_costly(output_program),
+            is_costly=bool(exps) or max(key_program.cost + term_program.cost, output_program.cost) >= 1,
         )
 
 

@@ -52,6 +52,10 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "erf": special.erf,
 }
 
+# In instructions, roughly.
+_COSTS = dict.fromkeys(("exp", "expm1", "expit", "tanh", "erf", "log", "log1p", "power"), 12)
+_COSTS |= dict.fromkeys(("divide", "exact_divide", "sqrt"), 6) | {"read": 0, "literal": 0, "negative": 0}
+
 
 class Instruction(NamedTuple):
     op: str  # one of `INSTRUCTIONS`, or "read", "literal", "cast" or "round"
@@ -81,6 +85,18 @@ class Program(NamedTuple):
     @property
     def reads(self) -> set[str]:
         return {instruction.label for instruction in self.instructions if instruction.op == "read"}
+
+    @property
+    def cost(self) -> float:
+        """In exponentials."""
+        return sum(_COSTS.get(instruction.op, 1) for instruction in self.instructions) / _COSTS["exp"]
+
+    def nodes(self) -> list[Node]:
+        """Its results as a graph again, with "read" for the op of each leaf that is not a literal."""
+        nodes: list[Node] = []
+        for op, positions, dtype, label in self.instructions:
+            nodes.append(Node(op, [nodes[position] for position in positions], np.dtype(dtype), label))
+        return [nodes[position] for position in self.results]
 
     def emit(self, read: Callable[[str], Value]) -> Vectors:
         values: list[Value] = []

@@ -11,6 +11,7 @@ from schedule_probe import problem_of_call
 
 import polyops
 from polyops import fuse, ops
+from polyops.backends.cpu.schedule import hoisting
 from polyops.codegen import disk_cache
 from polyops.testing import check_op
 
@@ -157,6 +158,26 @@ def test_a_gradient_may_overwrite_what_a_later_step_reads(numba_backend):
     found = numba_backend(fused.grad, x, np.array(0.5, np.float32), dy=DY, out=x)
     for gradient, value in zip(found, expected, strict=True):
         assert_array_equal(gradient, value)
+
+
+def centred_density(x, mean, scale, nats=0.9):
+    z = (x - mean) / scale
+    terms = -0.5 * z * z - np.log(scale) * nats + np.where(np.exp(mean) > 1, x, 0)
+    return terms - terms.mean(-1, keepdims=True) * np.sqrt(scale), (terms - terms.max(-1, keepdims=True)).sum(-1)
+
+
+@pytest.mark.parametrize("length", [24, 1000])
+def test_what_depends_only_on_the_column_is_computed_once_with_the_same_bits(length):
+    x = RNG.standard_normal((48_000 // length, length)).astype(np.float32)
+    mean, scale = x[0], RNG.uniform(0.5, 2, 2 * length).astype(np.float32)[::2]
+    fused = fuse(centred_density)
+    first, _ = hoisting.steps(problem_of_call(fused.name, x, mean, scale))
+    assert (first.shape, len(first.results)) == ((1, length), 3)
+    assert hoisting.steps(problem_of_call(fused.name, x[:2], mean, scale)) is None
+    expected = centred_density(*(array.astype(float) for array in (x, mean, scale)))
+    for many, few, value in zip(fused(x, mean, scale), fused(x[:2], mean, scale), expected, strict=True):
+        assert_array_equal(many[:2], few)
+        assert_allclose(many, value, rtol=1e-5, atol=1e-5)
 
 
 def test_empty_arrays(numba_backend):

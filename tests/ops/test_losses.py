@@ -47,6 +47,18 @@ def test_a_cap_is_accurate_near_zero_and_where_it_saturates(numba_backend, softc
     checked(numba_backend, "cross_entropy_and_grad", x, labels, softcap=softcap, z_loss=1e-2)
 
 
+@pytest.mark.parametrize("shape", [(1, 70_001), pytest.param((40, 128_256), marks=pytest.mark.slow)])
+def test_a_capped_gradient_may_overwrite_long_rows(numba_backend, shape):
+    """Several threads or blocks share a row, and each needs the cap's slope at a label that another overwrites."""
+    x, labels = logits_of(0, shape, deviation=8), np.arange(shape[0]) * 3001 + 60
+    x[::2, 60] = 45
+    expected = checked(numba_backend, "cross_entropy_grad", x, labels, 1.0, softcap=20.0)
+    own = numba_backend.place(x.copy())
+    np.testing.assert_array_equal(
+        numba_backend(ops.cross_entropy_grad, own, labels, 1.0, softcap=20.0, out=own), expected
+    )
+
+
 def test_a_cap_makes_infinite_logits_finite(numba_backend):
     x = logits_of(0)
     x[0, 2], x[1, :40], x[2], x[3, 9], x[4, 9] = INF, -INF, -INF, NAN, NAN

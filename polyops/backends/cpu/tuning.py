@@ -6,7 +6,7 @@ from polyops.core.shapes import ceil_div
 # LLVM splits these vectors to fit AVX2 or NEON, so sums run in the same order on each.
 VECTOR_BYTES = 64
 LINE_BYTES = 64
-SHORT_ROW = 64  # shorter rows get a lane each
+SHORT_ROW = 64  # only shorter rows may get a lane each
 BATCH_ELEMENTS = 1024  # rows go through each pass together, if two or more fit in this
 SEGMENT = 4096  # columns that stay in the first-level cache
 LONGEST_RESIDENT_ROW = 1 << 16  # columns that stay in the second-level cache between rounds

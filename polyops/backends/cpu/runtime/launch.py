@@ -8,13 +8,14 @@ from typing import Any
 
 from polyops.arrays import host_memory
 from polyops.arrays.library import Library
-from polyops.backends import column_sums, rounds
+from polyops.backends import column_sums
 from polyops.backends.cpu.runtime import loader, pool
-from polyops.backends.cpu.schedule import fuses_rounds, schedule_for
+from polyops.backends.cpu.schedule import fuses_rounds, hoisting, schedule_for
 from polyops.backends.cpu.schedule.runs import Run, Schedule
 from polyops.codegen.layout import Pack, packer
 from polyops.codegen.loop_nest import LoopNest, nest_for
 from polyops.core.dtypes import UINT8
+from polyops.core.launches import of_steps
 from polyops.core.problem import Problem
 from polyops.core.registry import Launch
 from polyops.core.shapes import ceil_div
@@ -108,11 +109,13 @@ def _with_column_sums(problem: Problem, library: Library, device: str) -> Launch
 
 
 def prepare(problem: Problem, library: Library, device: str) -> Launch:
+    if steps := hoisting.steps(problem):
+        return of_steps(problem, steps, library, device, prepare)
     if column_sums.are_in(problem):
         return _with_column_sums(problem, library, device)
     nest = nest_for(problem)
     if nest.formula.earlier_rounds and not fuses_rounds(nest):
-        return rounds.one_by_one(problem, library, device, prepare)
+        return of_steps(problem, problem.rounds(), library, device, prepare)
     alone, pack = schedule_for(nest, 1), packer(nest, library.address)
     if _effort(nest, alone.runs[0]) < 2 * _ELEMENTS_PER_THREAD or problem.threads == 1:
         return _launch(nest, alone, 1, library, pack)

@@ -15,7 +15,7 @@ from polyops.codegen.selection.formula import Selection
 from polyops.core.shapes import ceil_div
 
 _FEWEST_OUTER_ROWS = 4  # with fewer rows side by side, transposing them is quicker
-_SHORTEST_ELEMENTWISE = 8
+_SHORTEST_ELEMENTWISE, _SHORTEST_COSTLY = 8, 48
 _MOST_SCALAR_ELEMENTS = 1 << 13  # they take a few microseconds without vectors
 
 
@@ -31,14 +31,15 @@ def _is_small_total(nest: LoopNest) -> bool:
 
 
 def _shortest_inner(nest: LoopNest) -> int:
-    """Shorter rows get a lane each. The fewer lanes a row must reduce, the sooner it repays vectors of its own."""
+    """Shorter rows get a lane each. The less there is to do for each row, the sooner it repays vectors of its own."""
     formula = nest.formula
-    if nest.is_outer or formula.earlier_rounds:
+    if nest.is_outer:
         return tuning.SHORT_ROW
-    if not formula.reduces:
+    if not (formula.reduces or formula.earlier_rounds):
         return tuning.PANEL_COLUMNS if panels.is_transposed(nest) else _SHORTEST_ELEMENTWISE
-    is_light = nest.outputs and not (formula.max_count or formula.is_costly)
-    return 2 * tuning.lanes_of(formula) if is_light else tuning.SHORT_ROW
+    if formula.draws or panels.is_transposed(nest):
+        return tuning.SHORT_ROW
+    return _SHORTEST_COSTLY if formula.is_costly or formula.earlier_rounds else 2 * tuning.lanes_of(formula)
 
 
 def _is_wholly_outer(nest: LoopNest) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from polyops.arrays.library import Library
-from polyops.backends import column_sums, rounds
+from polyops.backends import column_sums
 from polyops.backends.cuda import probe
 from polyops.backends.cuda.key import KernelKey
 from polyops.backends.cuda.runtime import driver
@@ -20,6 +20,7 @@ from polyops.codegen import disk_cache
 from polyops.codegen.layout import Pack, packer
 from polyops.codegen.loop_nest import LoopNest, address_param, nest_for
 from polyops.core.dtypes import UINT8
+from polyops.core.launches import of_steps
 from polyops.core.loading import protected
 from polyops.core.problem import Problem
 from polyops.core.registry import Launch
@@ -94,7 +95,7 @@ def prepare(problem: Problem, library: Library, device: str) -> Launch:
     nest = column_sums.banded_nest(problem) if column_sums.are_in(problem) else nest_for(problem)
     ordinal = int(device.partition(":")[2])
     if not (found := _schedule_that_fits(nest, ordinal, frozenset(map(address_param, problem.misaligned)))):
-        return rounds.one_by_one(problem, library, device, prepare)
+        return of_steps(problem, problem.rounds(), library, device, prepare)
     run, *later = kernels = [_runner(grid, ordinal, library) for grid in found.grids]
     if later:
         run = _in_stages(kernels, library.allocator((found.workspace_bytes,), UINT8, device), library.address)
