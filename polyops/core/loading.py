@@ -13,12 +13,13 @@ import contextlib
 import functools
 import importlib
 import logging  # noqa: F401
-import os
 import queue
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
+
+from polyops.core.forks import register_at_fork
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ def _wait_until_idle() -> None:
 
 
 # A child would inherit the locks of an import or compile that is half done, and no thread to finish it.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 # After an interrupt a compile goes on, and would crash if LLVM were unloaded under it.
 atexit.register(_wait_until_idle)
 

@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 
 from polyops.core import dtypes, loading, shapes, symbolic
 from polyops.core.errors import ArgumentError, ArgumentTypeError, AxisError, BackendError, PolyopsError
+from polyops.core.forks import register_at_fork
 from polyops.core.problem import Problem
 
 if TYPE_CHECKING:
@@ -95,7 +95,7 @@ def forget_plans() -> None:
 
 
 # A child has lost its parent's CUDA context, and with it the kernels that plans refer to.
-os.register_at_fork(after_in_child=forget_plans)
+register_at_fork(after_in_child=forget_plans)
 
 
 def add_device(device: Device) -> None:

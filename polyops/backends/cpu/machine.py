@@ -2,7 +2,6 @@
 
 import functools
 import os
-import platform
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from polyops.codegen.simd.target import builder
 from polyops.codegen.simd.value import llvm_type
 from polyops.core.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT16
 
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+IS_X86 = llvm.get_process_triple().startswith("x86_64")
 
 
 @functools.cache

@@ -10,7 +10,6 @@ The caller may be interrupted at any line. So it holds no lock in Python, and on
 import contextlib
 import ctypes
 import functools
-import os
 import queue
 import struct
 import sys
@@ -20,6 +19,7 @@ from collections.abc import Callable
 from polyops.backends.cpu.runtime import loader, openmp, task_queue
 from polyops.backends.cpu.tuning import SCRATCH_BYTES
 from polyops.core.finalizers import Finalized
+from polyops.core.forks import register_at_fork
 from polyops.core.loading import once, protected
 from polyops.core.shapes import ceil_div
 
@@ -114,7 +114,7 @@ def _start_afresh() -> None:
     _pool, _is_forked = _Pool(), True
 
 
-os.register_at_fork(after_in_child=_start_afresh)
+register_at_fork(after_in_child=_start_afresh)
 
 
 def alone(kernel: Callable[..., None], tasks: int) -> Runner:

@@ -1,5 +1,6 @@
 """How threads share a posted kernel's tasks. Compiled, so that nobody holds the GIL meanwhile."""
 
+import sys
 import time
 from typing import Any
 
@@ -11,7 +12,7 @@ from polyops.backends.cpu.runtime import task_queue
 from polyops.backends.cpu.runtime.task_queue import CALLERS, CLAIMS, GENERATION, INSIDE, KERNEL, LINE, TASKS, THREADS
 from polyops.codegen.simd import Value
 from polyops.codegen.simd.target import builder
-from polyops.core.dtypes import INT32, INT64
+from polyops.core.dtypes import FLOAT64, INT32, INT64
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 # Nanoseconds for which a worker waits before it sleeps: enough to bridge the Python between two calls.
@@ -65,12 +66,13 @@ def pause(queue: TaskQueue) -> None:
     if machine.IS_X86:
         machine.call("llvm.x86.sse2.pause", ir.VoidType())
     else:
-        machine.call("llvm.aarch64.hint", ir.VoidType(), ir.IntType(32)(1))
+        # Arm's `yield` does nothing on most cores. An instruction barrier takes about as long as x86's pause.
+        machine.call("llvm.aarch64.isb", ir.VoidType(), _I32(15))
 
 
 @intrinsic
 def yield_core(queue: TaskQueue) -> None:
-    machine.call("sched_yield", _I32)
+    machine.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", _I32)
 
 
 @intrinsic
@@ -91,6 +93,11 @@ def on_stack(kind: ir.Type, count: int = 1) -> ir.Value:
 
 @intrinsic
 def nanoseconds(queue: TaskQueue) -> Value:
+    if sys.platform == "win32":
+        machine.call("QueryPerformanceCounter", _I32, ticks := on_stack(_I64))
+        machine.call("QueryPerformanceFrequency", _I32, frequency := on_stack(_I64))
+        count, per_second = (Value(builder().load(one), INT64).astype(FLOAT64) for one in (ticks, frequency))
+        return (count / per_second * 1e9).astype(INT64)
     timespec = on_stack(_I64, 2)
     machine.call("clock_gettime", _I32, _I32(time.CLOCK_MONOTONIC), timespec)
     seconds, rest = (Value(builder().load(builder().gep(timespec, [_I32(field)])), INT64) for field in range(2))
