@@ -93,7 +93,7 @@ def fixed(suite, device):
             "reductions": _reductions(square, (524288, 8), F32),
             "reduction_grads": _gradients(square, F32),
             "dropout": [Case("dropout", square)],
-            "fused": [*_losses(128, F32), Case("causal_attention", (2, 8, 1024, 1024))],
+            "fused": [*_losses(128, F32), Case("causal_softmax_dropout_and_grad", (2, 8, 1024, 1024))],
             "lengths": [Case("softmax", ((1 << 24) // n, n)) for n in _lengths(20)],
             "tenfold": _tenfold(2048, 4096),
         }[suite]
@@ -108,7 +108,7 @@ def fixed(suite, device):
         ],
         "reduction_grads": _gradients(wide, BF16),
         "dropout": [Case("dropout", wide, BF16), Case("dropout_grad", wide, BF16), Case("dropout", wide, F32)],
-        "fused": [*_losses(4096, BF16), Case("causal_attention", (8, 16, 2048, 2048), BF16)],
+        "fused": [*_losses(4096, BF16), Case("causal_softmax_dropout_and_grad", (8, 16, 2048, 2048), BF16)],
         "lengths": [Case("softmax", ((1 << 27) // n, n), BF16) for n in _lengths(22)],
         "tenfold": _tenfold(8192, 4096),
     }[suite]

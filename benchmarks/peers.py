@@ -6,7 +6,12 @@ from torch.nn import functional
 
 RATIO = 0.1
 LOSS_SCALE = 1024.0
-NEEDS_AUTOGRAD = ("cross_entropy_grad", "cross_entropy_and_grad", "token_logprobs_grad", "causal_attention")
+NEEDS_AUTOGRAD = (
+    "cross_entropy_grad",
+    "cross_entropy_and_grad",
+    "token_logprobs_grad",
+    "causal_softmax_dropout_and_grad",
+)
 
 
 def _array_function(xp, special, case):
@@ -48,7 +53,7 @@ def _array_function(xp, special, case):
     }.get(op)
 
 
-def torch_attention(x, causal):
+def torch_softmax(x, causal):
     if causal:
         x = x.masked_fill(torch.ones(x.shape[-2:], dtype=torch.bool, device=x.device).triu(1), -torch.inf)
     return torch.softmax(x, -1)
@@ -88,8 +93,8 @@ def torch_function(case, compiled=False):
             lambda value, _: torch.ones_like(value),
             False,
         )
-    if op == "causal_attention":
-        return differentiated(lambda x, _: functional.dropout(torch_attention(x, True), RATIO), lambda _, dy: dy, True)
+    if op == "causal_softmax_dropout_and_grad":
+        return differentiated(lambda x, _: functional.dropout(torch_softmax(x, True), RATIO), lambda _, dy: dy, True)
     own = {
         "softmax_grad": lambda y, dy: torch._softmax_backward_data(dy, y, axis, y.dtype),
         "log_softmax_grad": lambda y, dy: torch._log_softmax_backward_data(dy, y, axis, y.dtype),

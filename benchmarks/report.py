@@ -1,6 +1,9 @@
-"""Turns the benchmark's records into Markdown."""
+"""Prints any benchmark's JSON as Markdown tables: `python -m benchmarks.report docs/figures/h100.json`."""
 
+import argparse
+import json
 import statistics
+from pathlib import Path
 
 from benchmarks.cases import Case
 
@@ -46,3 +49,45 @@ def summary(records, rate, names):
         figures = statistics.geometric_mean(shares), statistics.median(shares), min(shares)
         lines.append(f"| the copy rate, from 64 MB | {len(shares)} | " + " | ".join(f"{f:.0%}" for f in figures) + " |")
     return lines
+
+
+def _leaves(figures, path=()):
+    if not isinstance(figures, dict):
+        yield path, figures
+        return
+    for name, inner in figures.items():
+        yield from _leaves(inner, (*path, name))
+
+
+def _cell(value):
+    if isinstance(value, list):
+        return " / ".join(map(_cell, value))
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.0f}" if value >= 1000 else f"{value:.3g}"
+
+
+def nested_table(figures):
+    """The innermost names are the columns, and the names around them make a row."""
+    rows = {}
+    for (*case, column), value in _leaves(figures):
+        rows.setdefault(", ".join(case), {})[column] = _cell(value)
+    settings = [f"{name}: {value}" for name, value in rows.pop("", {}).items()]
+    columns = list(dict.fromkeys(column for cells in rows.values() for column in cells))
+    lines = [f"| {case} | {' | '.join(cells.get(column, '') for column in columns)} |" for case, cells in rows.items()]
+    return [*settings, "", f"| case | {' | '.join(columns)} |", "|" + "---|" * (1 + len(columns)), *lines]
+
+
+def markdown(results):
+    if "suites" not in results:
+        return nested_table(results)
+    rate, names, lines = results["copy_bytes_per_us"], results["peers"], [f"{results['hardware']}, in microseconds."]
+    for suite, records in results["suites"].items():
+        lines += ["", f"## {suite}", "", *summary(records, rate, names), "", *table(records, rate, names)]
+    return lines
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json", type=Path)
+    print(*markdown(json.loads(parser.parse_args().json.read_text())), sep="\n")

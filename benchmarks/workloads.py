@@ -30,7 +30,9 @@ def _bytes_for_rows(case):
 
 
 def bytes_moved(case):
-    if case.op == "causal_attention":  # forward reads x and writes y; backward reads x and dy and writes dx
+    if (
+        case.op == "causal_softmax_dropout_and_grad"
+    ):  # forward reads x and writes y; backward reads x and dy and writes dx
         return 5 * case.input_bytes
     reads = 0 if case.op in ("sum_grad", "mean_grad") else 2 if case.op in _TWO_INPUTS else 1
     if case.op not in _ONE_PASS and reads * case.length * ITEMSIZE[case.dtype] > ON_CHIP_BYTES:
@@ -53,7 +55,7 @@ def inputs(case, device):
     rows = () if case.axis is None else x.select(case.axis, 0).shape
     if case.op in ("softmax_grad", "log_softmax_grad"):
         return x.copy_(getattr(torch, case.op.removesuffix("_grad"))(x, case.axis)), elements()
-    if case.op in ("softmax_dropout_grad", "causal_attention"):
+    if case.op in ("softmax_dropout_grad", "causal_softmax_dropout_and_grad"):
         return x, elements()
     if case.op.startswith(("cross_entropy", "token_logprobs")):
         return x, torch.randint(case.length, rows, device=device)
@@ -65,7 +67,7 @@ def inputs(case, device):
 def with_polyops(case, backend=None):
     axis, mask = case.axis, DropoutMask(case.shape, RATIO, 1)
 
-    def attention(x, dy):
+    def causal_with_gradient(x, dy):
         y, drawn = ops.softmax_dropout(x, RATIO, seed=1, causal=True)
         return y, ops.softmax_dropout_grad(x, dy, drawn, causal=True)
 
@@ -74,7 +76,7 @@ def with_polyops(case, backend=None):
         "dropout_grad": lambda dy: ops.dropout_grad(dy, mask),
         "softmax_dropout": lambda x: ops.softmax_dropout(x, RATIO, seed=1)[0],
         "softmax_dropout_grad": lambda x, dy: ops.softmax_dropout_grad(x, dy, mask),
-        "causal_attention": attention,
+        "causal_softmax_dropout_and_grad": causal_with_gradient,
         "cross_entropy": lambda x, labels: ops.cross_entropy(x, labels, axis),
         "cross_entropy_grad": lambda x, labels: ops.cross_entropy_grad(x, labels, peers.LOSS_SCALE, axis),
         "cross_entropy_and_grad": lambda x, labels: ops.cross_entropy_and_grad(x, labels, axis, dy=peers.LOSS_SCALE),
@@ -97,14 +99,16 @@ def checker(case, arrays):
     x, *rest = (array.to(wide) if array.is_floating_point() else array for array in arrays)
 
     def expected_for(results):
-        if "dropout" not in case.op and case.op != "causal_attention":
+        if "dropout" not in case.op:
             return peers.torch_function(case)(x, *rest)
         if case.op == "softmax_dropout_grad":  # only polyops runs this without a stored mask
             kept = ops.dropout(torch.ones_like(x), RATIO, seed=1)[0]
             y = torch.softmax(x, -1)
             return y * (rest[0] * kept - (y * rest[0] * kept).sum(-1, keepdim=True))
         # Each library has its own pattern: take it from the result, and check its rate.
-        plain = x if case.op.startswith("dropout") else peers.torch_attention(x, case.op == "causal_attention")
+        plain = (
+            x if case.op.startswith("dropout") else peers.torch_softmax(x, case.op == "causal_softmax_dropout_and_grad")
+        )
         kept, visible = results[0] != 0, plain.abs() > 1e-6
         count = float(visible.sum())
         if abs(float((kept & visible).sum()) - (1 - RATIO) * count) > 0.01 * count + 3 * count**0.5:

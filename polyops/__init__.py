@@ -19,6 +19,8 @@ from polyops.dispatch.plugins import register_device, register_kernel
 from polyops.fusion.fused import fuse
 from polyops.masks import DropoutMask
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "AllocationError",
     "ArgumentError",
