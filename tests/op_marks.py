@@ -8,7 +8,7 @@ from polyops.core import registry
 UNLIKE_OPS = (
     *("softmax", "softmax_grad", "logsumexp", "sum", "sum_grad", "sum_squares_grad", "max_grad"),
     *("dropout", "softmax_dropout_grad", "cross_entropy_and_grad", "token_logprobs"),
-    *("layer_norm_grad", "rope", "kl_divergence_and_grad"),
+    *("layer_norm_grad", "rope", "kl_divergence_and_grad", "sample", "top_k_grad"),
 )
 
 

@@ -205,6 +205,7 @@ def _prepare(
     outer, length, inner = contiguous.outer_n_inner(problem)
     shapes = {
         Role.ELEMENT: (outer, length) if last_axis_only else (outer, length, inner),
+        Role.RANKED: (outer, -1) if last_axis_only else (outer, -1, inner),
         Role.ROW: (outer,) if last_axis_only else (outer, inner),
     }
     options = _fixed_keywords(function, problem)
@@ -223,8 +224,8 @@ def _prepare(
             for operand, array in zip(problem.operands, (*arrays[:count], *fresh), strict=True)
         ]
         pairs = list(zip(problem.operands, given, strict=True))
-        keywords = options | {operand.name: array for operand, array in pairs if operand.keyword}
-        keywords |= dict(zip(problem.scalars, scalars, strict=True))
+        keywords = options | dict(zip(problem.scalars, scalars, strict=True))
+        keywords |= {operand.name: array for operand, array in pairs if operand.keyword}
         returned = function(*(array for operand, array in pairs if not operand.keyword), **keywords)
         if getattr(returned, "shape", ()) and not any(returned is array for array in given[count:]):
             raise BackendError(f"backend {backend!r} on {kind} returned an array, but must fill its results")

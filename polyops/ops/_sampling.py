@@ -8,7 +8,7 @@ import numpy as np
 
 from polyops import masks
 from polyops.arrays import library_of
-from polyops.codegen.selection.formula import SHORT_LIST
+from polyops.codegen.selection.formula import SHORT_LIST, SMALL_K
 from polyops.core import dtypes, shapes
 from polyops.core.dtypes import INT64, UINT64, DTypeLike
 from polyops.core.errors import ArgumentError, ArgumentTypeError, naming
@@ -109,12 +109,14 @@ def _draw(
     arrays = dict(zip((*numbers, "seed", "offset"), (temperatures, top_ks, top_ps, min_ps, seed, offset), strict=True))
     formula = Sampling(checks.float_dtypes(logits, None)[0], masked=where is not None)
     problem = _problem(formula, logits, where, numbers, arrays)
-    has_top_k = top_ks is not None or 1 < problem.options["top_k"] < problem.length
-    has_top_p = top_ps is not None or problem.options["top_p"] < 1
-    weighs_all = has_top_p and not 0 < problem.options["top_k"] <= SHORT_LIST
+    k = problem.options["top_k"] if problem.options["top_k"] < problem.length else 0
+    has_small_k, has_large_k = (True, True) if top_ks else (1 < k <= SMALL_K, k > SMALL_K)
+    has_trials = top_ks is not None or not has_small_k
+    weighs_all = has_trials and (top_ps is not None or problem.options["top_p"] < 1)
+    formula = replace(formula, list_size=SHORT_LIST * has_small_k, weighs_all=weighs_all)
     return replace(
         problem,
-        formula=replace(formula, list_size=SHORT_LIST * has_top_k, weighs_all=weighs_all, has_top_p=has_top_p),
+        formula=replace(formula, has_trials=has_trials, has_large_k=has_large_k),
         results=(checks.row_result("ids", logits.shape[:-1], INT64),),
         scalars={"seed": UINT64, "offset": UINT64},
     )

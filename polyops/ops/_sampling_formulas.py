@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyops.codegen.formula import Index, Named, Scope, Vectors, column_index
-from polyops.codegen.selection.draws import Draws, Weights, from_nucleus
-from polyops.codegen.selection.formula import Selection
-from polyops.codegen.selection.highest import kth_highest
+from polyops.codegen.selection.draws import Draws, Weights
+from polyops.codegen.selection.formula import SMALL_K, Selection
+from polyops.codegen.selection.highest import Highest, exact_cut
 from polyops.codegen.selection.ranked_row import RankedRow
 from polyops.codegen.selection.ranking import Rank, RankVariable, float_of
 from polyops.codegen.selection.team import int32
@@ -33,10 +33,12 @@ def _are_valid(row: Scope) -> Value:
 class Sampling(Selection):
     """An option with a value per row is an operand, which hides the constant or the scalar of its name.
 
-    A filter's code is left out where no row can use it. That changes no token.
+    Code that no row can need is left out, which changes no token. A small top-k needs the list, and top-p without one
+    weighs all.
     """
 
-    has_top_p: bool = False
+    has_trials: bool = True  # some row may have no small top-k
+    has_large_k: bool = False
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         return {**super().constants(problem), **problem.options}
@@ -47,16 +49,27 @@ class Sampling(Selection):
         return {"row_number": Index((*(0 if has_own_seeds else stride for stride in strides), 0))}
 
     def _drawn(self, row: RankedRow) -> Value:
-        options = row.scope
-        cut = RankVariable(Rank(row.last.key + 1, row.last.column))  # it keeps all that is finite
-        if self.list_size:
-            with when((options.top_k > 0) & (options.top_k < row.length)):
-                cut.set(kth_highest(row, cut.value, options.top_k.astype(INT32)))
+        options, finite = row.scope, Rank(row.last.key + 1, row.last.column)
         weights, stream = Weights.of_row(row, LOG2E / options.temperature), (options.seed, options.offset)
         draws = Draws(row, weights, options.min_p.astype(FLOAT32), (*stream, options.row_number))
-        if not self.has_top_p:
-            return draws.columns(cut.value, 1)[0]
-        return from_nucleus(draws, cut.value, options.top_p.astype(FLOAT32), is_cut=self.list_size > 0)
+        k, top_p = options.top_k.astype(INT32), options.top_p.astype(FLOAT32)
+        has_k = (options.top_k > 0) & (options.top_k < row.length)
+
+        def from_list() -> Value:
+            return draws.from_list(Highest(row, finite, k), top_p)
+
+        def by_trials() -> Value:
+            cut = RankVariable(finite)
+            if self.has_large_k:
+                with when(has_k):
+                    cut.set(exact_cut(row, finite, k))
+            if self.weighs_all:
+                return draws.from_nucleus(cut.value, top_p, is_cut=self.has_large_k)
+            return draws.by_trials(cut.value, 1)[0]
+
+        if self.list_size and self.has_trials:
+            return branch(has_k & (k <= SMALL_K), from_list, by_trials)
+        return by_trials() if self.has_trials else from_list()
 
     def select(self, row: RankedRow) -> None:
         team, options, top, token = row.team, row.scope, float_of(row.top), Variable(int32(-1))

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from polyops.codegen.selection.formula import LONG_LIST, LONGEST_ROW, SHORT_LIST, Selection
-from polyops.codegen.selection.highest import highest
+from polyops.codegen.selection.formula import LONG_LIST, LONGEST_ROW, SHORT_LIST, SMALL_K, Selection
+from polyops.codegen.selection.highest import Highest
 from polyops.codegen.selection.ranked_row import RankedRow
+from polyops.codegen.selection.ranking import Rank
 from polyops.codegen.simd import Value, constant
 from polyops.core import dtypes, shapes
 from polyops.core.dtypes import FLOAT32, INT32, INT64, DTypeLike
@@ -31,13 +32,13 @@ class TopK(Selection):
         team, emitter = row.team, row.team.emitter
         x, values, indices = map(team.operand, ("x", "values", "indices"))
 
-        def write(place: Value, column: Value) -> None:
-            bits = team.read(x, row.row, column)  # a key has lost the sign of a zero
+        def write(place: Value, rank: Rank) -> None:
+            bits = team.read(x, row.row, rank.column)  # a key has lost the sign of a zero
             bits = bits if values.dtype == x.dtype else emitter.encode(values, emitter.decode(x, bits))
             team.write(values, row.row, place, bits)
-            team.write(indices, row.row, place, emitter.encode(indices, column))
+            team.write(indices, row.row, place, emitter.encode(indices, rank.column))
 
-        highest(row, row.scope.k.astype(INT32))(write)
+        Highest(row, row.last, row.scope.k.astype(INT32)).each(write)
 
 
 @dataclass(frozen=True)
@@ -47,15 +48,16 @@ class TopKGrad(TopK):
     def select(self, row: RankedRow) -> None:
         team, emitter = row.team, row.team.emitter
         dy, out = map(team.operand, ("dy", "out"))
-        each = highest(row, row.scope.k.astype(INT32))
+        highest = Highest(row, row.last, row.scope.k.astype(INT32))
         with team.each(row.length) as column:  # x is read no more, so `out` may be x
             team.write(out, row.row, column, constant(0, out.bits))
         team.barrier()
 
-        def scatter(place: Value, column: Value) -> None:
-            team.write(out, row.row, column, emitter.encode(out, emitter.decode(dy, team.read(dy, row.row, place))))
+        def scatter(place: Value, rank: Rank) -> None:
+            upstream = emitter.decode(dy, team.read(dy, row.row, place))
+            team.write(out, row.row, rank.column, emitter.encode(out, upstream))
 
-        each(scatter)
+        highest.each(scatter)
 
 
 def selected_axis(x: Operand, axis: Axis) -> int:
@@ -79,7 +81,7 @@ def _problem(formula: type[TopK], x: Operand, axis: Axis, k: Any) -> tuple[Probl
         raise ArgumentError(f"k must be from 0 to {LARGEST_K}, not {k!r}")
     if count > x.shape[along]:
         raise ArgumentError(f"k={k!r} is more than axis={axis!r} of shape {x.shape} holds")
-    selection = formula(dtypes.widened(x.dtype), list_size=SHORT_LIST if 2 * count <= SHORT_LIST else LONG_LIST)
+    selection = formula(dtypes.widened(x.dtype), list_size=SHORT_LIST if count <= SMALL_K else LONG_LIST)
     shape = (*x.shape[:along], count, *x.shape[along + 1 :])
     return Problem(selection, x.shape, (along,), (x,), (), {"k": count}), shape
 

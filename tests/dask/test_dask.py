@@ -32,6 +32,8 @@ QUICK_OPS = (
     "cross_entropy_and_grad",
     "token_logprobs",
     "kl_divergence_and_grad",
+    "sample",
+    "top_k",
 )
 EVERY_OP = every_op(QUICK_OPS)
 

@@ -18,6 +18,7 @@ CHUNK_COUNT_BITS = 11
 MOST_CHUNKS = 1 << CHUNK_COUNT_BITS
 LONGEST_ROW = 1 << 30  # columns are counted in an int32
 SHORT_LIST, LONG_LIST = 512, 2560  # the room that a kernel may have for listed elements
+SMALL_K = 256  # the short list serves up to this k. Seeded draws depend on it too
 
 
 def chunk_bits(length: int) -> int:

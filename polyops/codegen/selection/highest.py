@@ -4,14 +4,14 @@ The k-th highest of the chunks' maxima is a cut that keeps at least k elements, 
 and each counts the others that precede it. Where there are too many, a radix select moves the cut up first.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 
 import numpy as np
 
-from polyops.codegen.selection.formula import SHORT_LIST
 from polyops.codegen.selection.ranked_row import RankedRow
-from polyops.codegen.selection.ranking import Rank, RankVariable, choose, higher
+from polyops.codegen.selection.ranking import Rank, RankVariable, choose, higher, key_of
 from polyops.codegen.selection.team import Team, int32
 from polyops.codegen.simd import Value, constant, maximum, minimum, when, where
 from polyops.codegen.simd.control import Variable, for_range, while_loop
@@ -20,9 +20,9 @@ from polyops.core.dtypes import BOOL, INT32
 
 _BIN_BITS = 9
 _BINS = 1 << _BIN_BITS
-_MOST_COUNTED = SHORT_LIST // 2  # where only the k-th place matters, since counting takes k * k comparisons
+_SLACK = 32  # listing so many too many is quicker than another pass
 
-Visitor = Callable[[Value, Value], None]  # of a key and a column
+Visitor = Callable[[Rank, Value], None]  # of some ranks, and which of their lanes count
 
 
 def _bit_length(number: Value) -> Value:
@@ -49,10 +49,10 @@ def _radix_select(
         width = (high.value - low.value).view(unsigned)
         shift = maximum(_bit_length(width), _BIN_BITS) - _BIN_BITS
 
-        def count(key: Value, column: Value) -> None:
-            depth = (high.value - where(is_tied.value, -column, key)).view(unsigned)
-            with when((depth <= width) & (~is_tied.value | (key == tied_key.value))):
-                counts.increment((depth >> shift).astype(INT32))
+        def count(ranks: Rank, counted: Value) -> None:
+            depth = (high.value - where(is_tied.value, -ranks.column, ranks.key)).view(unsigned)
+            counted &= (depth <= width) & (~is_tied.value | (ranks.key == tied_key.value))
+            team.each_lane(counted, ((depth >> shift).astype(INT32),), counts.increment)
 
         with team.clearing(counts, _BINS):
             each(count)
@@ -78,7 +78,7 @@ def _cut_from_maxima(row: RankedRow, floor: Rank, k: Value) -> Rank:
 
     def each(visit: Visitor) -> None:
         with team.each(row.chunk_count) as chunk:
-            visit(row.maxima.load(chunk), chunk)
+            visit(Rank(row.maxima.load(chunk), chunk), constant(True, BOOL))
 
     with when(k <= row.chunk_count):
         lowest = Rank(row.over_chunks(key_if_kept, minimum, row.top), row.chunk_count - 1)
@@ -87,94 +87,69 @@ def _cut_from_maxima(row: RankedRow, floor: Rank, k: Value) -> Rank:
     return cut.value
 
 
+def _each_vector(row: RankedRow, cut: Rank, visit: Visitor) -> None:
+    def visit_ranks(values: Value, columns: Value) -> None:
+        visit(ranks := Rank(key_of(values), columns), ranks.reaches(cut))
+
+    row.sweep(cut, visit_ranks)
+
+
 def _raised(row: RankedRow, cut: Rank, k: Value, slack: Value) -> Rank:
     """A cut that keeps from k to k + slack of what `cut` keeps, if that has so many."""
-    found, is_found = _radix_select(
-        row.team, lambda visit: row.each_reaching(cut, visit), row.top, cut, row.length - 1, k, slack
-    )
+    each = functools.partial(_each_vector, row, cut)
+    found, is_found = _radix_select(row.team, each, row.top, cut, row.length - 1, k, slack)
     return choose(is_found, found, cut)
 
 
-class _List:
-    """The elements that reach a cut, in any order."""
+def exact_cut(row: RankedRow, floor: Rank, k: Value) -> Rank:
+    """It keeps the k highest of what `floor` keeps, or all of that if it is less. k has no limit."""
+    return _raised(row, _cut_from_maxima(row, floor, k), k, int32(0))
 
-    def __init__(self, row: RankedRow) -> None:
-        self.row, self.size = row, row.formula.list_size
-        self.keys, self.columns = (
-            row.team.table("keys", row.top.dtype, self.size),
-            row.team.table("columns", INT32, self.size),
-        )
-        self.count = Variable(int32(0))
 
-    def fill(self, cut: Rank) -> None:
-        """`count` includes those that do not fit."""
-        counter = self.row.team.table("listed", INT32, 1)
+class Highest:
+    """Lists the k highest of what `floor` keeps, with a few more, in any order. The formula's list must have room."""
+
+    def __init__(self, row: RankedRow, floor: Rank, k: Value) -> None:
+        self.row, self.team, self.k, self._size = row, row.team, k, row.formula.list_size
+        self._keys = self.team.table("keys", row.top.dtype, self._size)
+        self._columns = self.team.table("columns", INT32, self._size)
+        wanted = maximum(k, 1)
+        cut = RankVariable(_cut_from_maxima(row, floor, wanted))
+        most = minimum(wanted + (wanted >> 1) + 2 * _SLACK, self._size)
+        # Without a cut from the maxima, listing would only find that there are too many.
+        count, is_listed = Variable(where(wanted <= row.chunk_count, 0, row.length)), Variable(constant(False, BOOL))
+        with while_loop(lambda: ~is_listed.value):
+            with when(count.value > most):
+                cut.set(_raised(row, cut.value, wanted, int32(_SLACK)))
+            count.set(self._fill(cut.value))
+            is_listed.set(count.value <= most)
+        self._listed = count.value
+        self.count = minimum(k, self._listed)
+
+    def _fill(self, cut: Rank) -> Value:
+        """Returns how many elements reach the cut, whether or not they fit."""
+        counter = self.team.table("listed", INT32, 1)
 
         def append(key: Value, column: Value) -> None:
             index = counter.increment(int32(0))
-            with when(index < self.size):
-                self.keys.store(index, key)
-                self.columns.store(index, column)
+            with when(index < self._size):
+                self._keys.store(index, key)
+                self._columns.store(index, column)
 
-        with self.row.team.clearing(counter, 1):
-            self.row.each_reaching(cut, append)
-        self.count.set(counter.load(int32(0)))
+        with self.team.clearing(counter, 1):
+            _each_vector(self.row, cut, lambda ranks, reach: self.team.each_lane(reach, ranks, append))
+        return counter.load(int32(0))
 
-    def load(self, index: Value, lanes: int = 1) -> Rank:
-        return Rank(self.keys.load(index, lanes), self.columns.load(index, lanes))
+    def _load(self, index: Value, lanes: int = 1) -> Rank:
+        return Rank(self._keys.load(index, lanes), self._columns.load(index, lanes))
 
-    def each_placed(self, visit: Callable[[Value, Rank], None]) -> None:
-        """Calls `visit` with each element's place, from 0 for the highest, and its rank."""
-        team, count = self.row.team, self.count.value
-        with team.each(count) as index:
-            own, ahead = self.load(index), Variable(constant(0, INT32, team.lanes))
-            with for_range(int32(0), count, team.lanes) as first:
-                precede = self.load(first, team.lanes).precedes(own) & (team.columns(first) < count)
+    def each(self, visit: Callable[[Value, Rank], None]) -> None:
+        """Calls `visit` with the place of each of the k, from 0 for the highest, and its rank."""
+        team = self.team
+        with team.each(self._listed) as index:
+            own, ahead = self._load(index), Variable(constant(0, INT32, team.lanes))
+            with for_range(int32(0), self._listed, team.lanes) as first:
+                precede = self._load(first, team.lanes).precedes(own) & (team.columns(first) < self._listed)
                 ahead.set(ahead.value + precede.astype(INT32))
-            visit(ahead.value.reduce(operator.add), own)
-
-
-def kth_highest(row: RankedRow, floor: Rank, k: Value) -> Rank:
-    """A cut that keeps exactly the k highest of what `floor` keeps, or all of that if it is less."""
-    team, cut, listed = row.team, RankVariable(_cut_from_maxima(row, floor, k)), _List(row)
-    listed.count.set(listed.size + 1)
-    with when(k <= _MOST_COUNTED):
-        listed.fill(cut.value)
-    fits = listed.count.value <= listed.size
-    with when(~fits):
-        cut.set(_raised(row, cut.value, k, int32(0)))
-    with when(fits & (listed.count.value > k)):
-        kth = team.table("kth", row.top.dtype, 2)
-
-        def keep_kth(place: Value, rank: Rank) -> None:
-            with when(place == k - 1):
-                kth.store(int32(0), rank.key)
-                kth.store(int32(1), rank.column.astype(kth.dtype))
-
-        listed.each_placed(keep_kth)
-        team.barrier()
-        cut.set(Rank(kth.load(int32(0)), kth.load(int32(1))))
-    return cut.value
-
-
-def highest(row: RankedRow, k: Value) -> Callable[[Visitor], None]:
-    """A function that calls a visitor with the place and the column of each of the k highest elements."""
-    wanted, listed = maximum(k, 1), _List(row)
-    cut, most = RankVariable(_cut_from_maxima(row, row.last, wanted)), minimum(wanted + (wanted >> 1) + 64, listed.size)
-    # Without a cut from the maxima, the count is known to be the row's length.
-    listed.count.set(where(wanted <= row.chunk_count, 0, row.length))
-    is_listed = Variable(constant(False, BOOL))
-    with while_loop(lambda: ~is_listed.value):
-        with when(listed.count.value > most):
-            cut.set(_raised(row, cut.value, wanted, minimum(most - wanted, 32)))
-        listed.fill(cut.value)
-        is_listed.set(listed.count.value <= most)
-
-    def each(visit: Visitor) -> None:
-        def visit_if_wanted(place: Value, rank: Rank) -> None:
-            with when(place < k):
-                visit(place, rank.column)
-
-        listed.each_placed(visit_if_wanted)
-
-    return each
+            with when((place := ahead.value.reduce(operator.add)) < self.k):
+                visit(place, own)

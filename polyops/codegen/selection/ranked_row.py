@@ -118,12 +118,3 @@ class RankedRow:
             else:
                 with for_range(int32(0), minimum(self.length, _PIECE), self._warp_columns) as offset:
                     visit_all([start + offset for start in starts])
-
-    def each_reaching(self, cut: Rank, visit: Callable[[Value, Value], None]) -> None:
-        """Calls `visit` with the key and column of each element that reaches the cut, in any order."""
-
-        def visit_vector(values: Value, columns: Value) -> None:
-            ranks = Rank(key_of(values), columns)
-            self.team.each_lane(ranks.reaches(cut), ranks, visit)
-
-        self.sweep(cut, visit_vector)

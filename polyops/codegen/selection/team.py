@@ -86,10 +86,6 @@ class Team:
         """The formula's elements from each of those columns on. Past the row's end they are the lowest value."""
         raise NotImplementedError
 
-    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., None]) -> None:
-        """Calls `visit` with the values in each chosen lane."""
-        raise NotImplementedError
-
     # A team of several threads supplies these too. All its threads must come to each.
 
     def barrier(self) -> None:
@@ -133,6 +129,13 @@ class Team:
 
     def element(self, row: Row, column: Value) -> Value:
         return self.decoded(row, {one.name: self.read(one, row, column) for one in self.ranked_inputs})
+
+    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., object]) -> None:
+        """Calls `visit` with the values in each chosen lane."""
+        with when(chosen.any()):
+            for lane in range(chosen.lanes):
+                with when(chosen[lane]):
+                    visit(*(vector[lane] for vector in values))
 
     def each(self, count: Value | int) -> AbstractContextManager[Value]:
         """A loop whose turns the threads take in rotation."""

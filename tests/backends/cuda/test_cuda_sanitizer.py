@@ -33,6 +33,20 @@ COLUMN_SUMS = """
             check_summed(shape, "float16", kind, cupy.asarray)
     print("checked")
 """
+SELECTION = """
+    from sampling_support import every_kind, mixed_options
+    for classes, copies in [(37, 1), (5001, 1), (20_000, 1), (300_001, 1), (17_000, 30)]:
+        x = np.tile(every_kind(classes), (copies, 1))
+        on_gpu, options = cupy.asarray(x), mixed_options(len(x), np.random.default_rng(classes))
+        options["where"] = np.arange(classes) % 7 > 0
+        assert np.array_equal(ops.sample(on_gpu, **options).get(), ops.sample(x, **options))
+        for k in [30, 600][: 1 + (classes == 20_000)]:
+            values, indices = ops.top_k(on_gpu, k)
+            assert np.array_equal(indices.get(), ops.top_k(x, k)[1])
+            assert np.array_equal(ops.top_k_grad(on_gpu, values, k).get(), ops.top_k_grad(x, values.get(), k))
+        assert np.array_equal(ops.argmax(on_gpu, -1).get(), x.argmax(-1))
+    print("checked")
+"""
 EVERY_SCHEDULE = """
     from polyops.backends.cuda.runtime import launch
     from polyops.core import registry
@@ -94,3 +108,7 @@ def test_several_rounds_and_outputs(tool):
 
 def test_column_sums(tool):
     assert "\nchecked\n" in sanitized(COLUMN_SUMS, tool)
+
+
+def test_selection(tool):
+    assert "\nchecked\n" in sanitized(SELECTION, tool)

@@ -86,6 +86,14 @@ def test_schedule_compiles(shape, target):
     )
 
 
+@pytest.mark.parametrize(
+    ("target", "shape"), [("sm_75", (3, 50_257)), ("sm_80", (300, 20_000)), ("sm_90", (1, 151_936))]
+)
+def test_selection_compiles(target, shape):
+    case = make_case("sample", shape, -1, dtypes.FLOAT16, np.random.default_rng(0), options=True)
+    assert_compiles(schedule_for(nest_of_case(case), ARCHS[target]))
+
+
 @pytest.mark.parametrize(("position", "op"), list(enumerate(registry.OPS)))
 def test_formula_compiles(position, op):
     dtype = dtypes.to_numpy(dtypes.FLOATS[position % 4])

@@ -74,7 +74,10 @@ class OneThread(Team):
         is_whole = first + self.lanes <= self.length
         return [branch(is_whole, lambda: self._whole_vector(row, first), lambda: self._last_vector(row, first))]
 
-    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., None]) -> None:
+    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., object]) -> None:
+        if chosen.lanes == 1:
+            super().each_lane(chosen, values, visit)
+            return
         left = Variable(machine.as_bits(chosen))
         with when(left.value != 0):
             tables = [self.table(f"lanes{number}", INT64, self.lanes) for number in range(len(values))]

@@ -1,7 +1,7 @@
 """A block as a team that selects from a row. The blocks of a cluster are peers."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -77,12 +77,6 @@ class Block(Team):
         return [
             where(inside, self.decoded(row, bits).spread(self.lanes), self.formula.lowest) for inside, bits in loaded
         ]
-
-    def each_lane(self, chosen: Value, values: Vectors, visit: Callable[..., None]) -> None:
-        with when(chosen.any()):
-            for lane in range(self.lanes):
-                with when(chosen[lane]):
-                    visit(*(vector[lane] for vector in values))
 
     def barrier(self) -> None:
         ptx.wait_for_block()

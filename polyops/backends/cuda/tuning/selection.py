@@ -12,17 +12,17 @@ _LANES = (1 << SHORTEST_CHUNK_BITS) // WARP
 _VECTORS = 4
 _LONGEST_WARP_ROW = 1024
 _FEW_WARPS, _MANY_WARPS = 4, 16
-_MAXIMA_WARPS = 4
+_MAXIMA_WARPS, _MAXIMA_VECTORS = 4, 4
 _MOST_STEPS = 4  # of a block that finds maxima
 _FILLING_BLOCKS = 32  # of those, for each multiprocessor
 
 
 def _for_maxima(nest: LoopNest, arch: Arch) -> LaunchConfig:
     """Its `part` counts chunks."""
-    chunks, at_once = chunk_count(nest.length), _MAXIMA_WARPS * _VECTORS
+    chunks, at_once = chunk_count(nest.length), _MAXIMA_WARPS * _MAXIMA_VECTORS
     waves = nest.row_count * chunks // (at_once * _FILLING_BLOCKS * arch.multiprocessors)
     part = at_once * smaller(larger(waves, 1), _MOST_STEPS)
-    group = RowGroup(WARP, _VECTORS, max_warps=_MAXIMA_WARPS)
+    group = RowGroup(WARP, _MAXIMA_VECTORS, max_warps=_MAXIMA_WARPS)
     return LaunchConfig("chunk_maxima", _LANES, group, _MAXIMA_WARPS, ceil_div(chunks, part), part)
 
 
