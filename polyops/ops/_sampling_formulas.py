@@ -77,7 +77,7 @@ class Sampling(Selection):
         is_greedy |= top == math.inf
         with when(_are_valid(options) & (top > -math.inf)):
             token.set(branch(~is_greedy, lambda: self._drawn(row), row.first_column))
-        with when((team.thread | team.peer) == 0):
+        with when((team.thread == 0) & row.peers.leads):
             ids = team.operand("ids")
             team.write(ids, row.row, None, team.emitter.encode(ids, token.value))
 

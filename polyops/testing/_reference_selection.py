@@ -67,7 +67,7 @@ def sample(logits: Floats, where: Any = None, seed: Any = 0, offset: Any = 0, **
     logits, rows = np.where(True if where is None else where, logits, -np.inf), logits.shape[:-1]
     probabilities = np.zeros((*rows, logits.shape[-1] + 1))
     for row in np.ndindex(rows):
-        own = {name: np.broadcast_to(value, rows)[row] for name, value in options.items()}
+        own = {name: np.broadcast_to(value, rows)[row].item() for name, value in options.items()}
         probabilities[row][:-1] = sampling_probabilities(logits[row], **own)
     probabilities[..., -1] = ~probabilities.any(-1)
     return Drawn(probabilities, probabilities)

@@ -173,13 +173,14 @@ def test_a_row_with_its_own_seed_has_the_same_token_in_any_batch(classes, numba_
         assert_array_equal(found, together[rows])
 
 
-def test_layout_dtype_and_threads_change_no_token():
+@pytest.mark.parametrize("top_p", [0.9, 0.05])
+def test_layout_dtype_and_threads_change_no_token(top_p):
     logits = every_kind(300_001)[:3].astype(np.float16)
-    options = {"top_p": 0.9, "seed": 2**64 - 1, "offset": 2**63}
+    options = {"top_p": top_p, "seed": 2**64 - 1, "offset": 2**63}
     expected, threads = ops.sample(logits.astype(np.float32), **options), polyops.get_num_threads()
     assert_array_equal(ops.sample(np.asfortranarray(logits), **options), expected)
     try:
-        for count in (1, 4):
+        for count in (1, 2, 7):
             polyops.set_num_threads(count)
             assert_array_equal(ops.sample(logits.astype(np.float32), **options), expected)
     finally:
@@ -223,7 +224,7 @@ def mixed_calls(classes, calls, rows, dtype):
         (1_000_003, 20, 9, np.float32),
     ],
 )
-def test_the_gpu_draws_the_same_tokens_as_the_cpu(classes, calls, rows, dtype, chip):
+def test_the_gpu_draws_the_same_tokens_as_the_cpu(classes, calls, rows, dtype):
     import cupy
 
     logits, all_options = mixed_calls(classes, calls, rows, dtype)

@@ -12,7 +12,7 @@ from polyops.backends.cuda.tuning import banded, block, selection, transposed
 from polyops.backends.cuda.tuning.config import Arch, LaunchConfig, needs_row_twice, shared_inputs
 from polyops.codegen.layout import Binding, Layout, StrideKind, bind, dimensions, size_param
 from polyops.codegen.loop_nest import LoopNest, View
-from polyops.codegen.selection.formula import Selection, chunk_count
+from polyops.codegen.selection.formula import Selection
 from polyops.codegen.split import WORKSPACE, split
 from polyops.core.dtypes import INT32, INT64
 from polyops.core.shapes import ceil_div
@@ -128,30 +128,27 @@ def _writes_whole_lines_in_halves(nest: LoopNest) -> bool:
     return is_halved and not nest.is_outer and 2 * nest.length * nest.outputs[0].itemsize == LINE_BYTES
 
 
-def _for_selection(nest: LoopNest, arch: Arch, misaligned: Names) -> Schedule:
-    configs = selection.configs_for(nest, arch)
+def _for_selection(nest: LoopNest, formula: Selection, arch: Arch, misaligned: Names) -> Schedule:
+    configs = selection.configs_for(nest, formula, arch)
     has_workspace = len(configs) > 1
     nest = replace(nest, is_outer=False, arguments={**nest.arguments, **({WORKSPACE: INT64} if has_workspace else {})})
 
     def grid(config: LaunchConfig) -> Grid:
-        sizes = {"warps": config.warps, "blocks": config.blocks, "chunks": config.part or 0}
+        sizes = {"warps": config.warps, "blocks": config.blocks}
         sizes["count"] = blocks = nest.row_count * config.blocks  # which also decides the width of the indices
         layout, fixed = _bind(nest, config, misaligned, {"grid.blocks": config.blocks}, sizes)
         ragged = bool(nest.length % config.lanes)
         key = KernelKey(config.kernel, layout, config.group, arch.capability, ragged, 1, (), 0, False, ())
-        cluster = config.blocks if config.group.max_blocks > 1 else 1
-        return Grid(
-            concrete(key), fixed, blocks, (WARP * config.warps, 1), cluster, key.overlaps_launch and has_workspace
-        )
+        overlaps = key.overlaps_launch and has_workspace
+        return Grid(concrete(key), fixed, blocks, (WARP * config.warps, 1), 1, overlaps)
 
-    workspace_bytes = nest.row_count * chunk_count(nest.length) * nest.formula.dtype.itemsize if has_workspace else 0
-    return Schedule(list(map(grid, configs)), workspace_bytes)
+    return Schedule(list(map(grid, configs)), nest.row_count * formula.row_bytes(nest.length) if has_workspace else 0)
 
 
 def schedule_for(nest: LoopNest, arch: Arch, misaligned: Names = frozenset()) -> Schedule | None:
     """None if the formula's rounds must run one by one. `misaligned` names the addresses that 16 does not divide."""
     if isinstance(nest.formula, Selection):
-        return _for_selection(nest, arch, misaligned)
+        return _for_selection(nest, nest.formula, arch, misaligned)
     if nest.column_results:
         return Schedule([_grid(nest, banded.config_for(nest), arch, misaligned)])
     if transposed.find(nest):

@@ -152,7 +152,7 @@ class Draws:
                 total.set(total.value + (term if lanes > 1 else term.reduce(operator.add)))
 
         self.row.sweep(cut, add, is_shared=True)
-        return team.sum_over_peers(team.over_team(tuple(one.value.reduce(operator.add) for one in sums), operator.add))
+        return self.row.peers.join(team.over_team(tuple(one.value.reduce(operator.add) for one in sums), operator.add))
 
     def from_nucleus(self, cut: Rank, top_p: Value, is_cut: bool) -> Value:
         """A draw from what top-p keeps of the elements that reach the cut. `is_cut` says if that may drop any weight.
@@ -173,4 +173,5 @@ class Draws:
                     token.set(where(_in_nucleus(before, whole.value, top_p), column, token.value))
                 best = functools.reduce(higher, candidates)
                 narrowed.set(Rank(key_of(best.key), best.column - 1))
+                token.set(where(self.row.peers.leads, token.value, 0))  # the others stop, and their token is not used
         return token.value

@@ -19,6 +19,7 @@ MOST_CHUNKS = 1 << CHUNK_COUNT_BITS
 LONGEST_ROW = 1 << 30  # columns are counted in an int32
 SHORT_LIST, LONG_LIST = 512, 2560  # the room that a kernel may have for listed elements
 SMALL_K = 256  # the short list serves up to this k. Seeded draws depend on it too
+TALLY_WORDS = 8  # int64s in which a row's teams count themselves and add up their sums
 
 
 def chunk_bits(length: int) -> int:
@@ -43,8 +44,17 @@ class Selection(Formula):
 
     max_count = 1
 
+    def row_bytes(self, length: int) -> int:
+        """A row's part of the workspace, where the stages run apart: its tally, and then its maxima."""
+        return 8 * (TALLY_WORDS + ceil_div(chunk_count(length) * self.dtype.itemsize, 8))
+
     def constants(self, problem: Problem) -> dict[str, Any]:
-        return {"chunk_bits": chunk_bits(problem.length), "chunk_count": chunk_count(problem.length)}
+        length = problem.length
+        return {
+            "chunk_bits": chunk_bits(length),
+            "chunk_count": chunk_count(length),
+            "row_bytes": self.row_bytes(length),
+        }
 
     def element(self, at: Scope) -> Value:
         """What is ranked."""

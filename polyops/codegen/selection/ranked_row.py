@@ -6,21 +6,27 @@ from functools import cached_property
 import numpy as np
 
 from polyops.codegen.emitter import Row
-from polyops.codegen.selection.formula import SHORTEST_CHUNK_BITS
-from polyops.codegen.selection.ranking import Rank, key_of
+from polyops.codegen.selection.formula import SHORTEST_CHUNK_BITS, TALLY_WORDS
+from polyops.codegen.selection.peers import Peers
+from polyops.codegen.selection.ranking import Rank, key_dtype, key_of
 from polyops.codegen.selection.team import Table, Team, int32
 from polyops.codegen.simd import Value, constant, maximum, minimum, tree_reduce, when, where
 from polyops.codegen.simd.control import Variable, for_range
-from polyops.core.dtypes import INT32
+from polyops.core.dtypes import INT32, INT64
 
 _PIECE = 1 << SHORTEST_CHUNK_BITS  # the columns that a sweep gives to a warp at once
 
 
 class RankedRow:
-    """`maxima` has a key for each chunk."""
-
-    def __init__(self, team: Team, row: Row, maxima: Table) -> None:
-        self.team, self.row, self.maxima, self.length = team, row, maxima, team.length
+    def __init__(self, team: Team, row: Row, workspace: Value | None, part: Value, parts: Value) -> None:
+        """`workspace` is the row's, if any. The team is number `part` of the `parts` that share this stage."""
+        self.team, self.row, self.length = team, row, team.length
+        dtype = key_dtype(team.formula.dtype)
+        if workspace is None:
+            self.maxima, tally = team.table("maxima", dtype, team.most_chunks), team.table("tally", INT64, TALLY_WORDS)
+        else:
+            self.maxima, tally = team.workspace(dtype, workspace + 8 * TALLY_WORDS), team.workspace(INT64, workspace)
+        self.peers = Peers(team, tally, part, parts)
         self.scope, self.formula = team.emitter.scope(row), team.formula
         self.chunk_bits, self.chunk_count = self.scope.chunk_bits.astype(INT32), self.scope.chunk_count.astype(INT32)
         self.chunk_columns = minimum(int32(1) << self.chunk_bits, self.length)
@@ -32,8 +38,13 @@ class RankedRow:
         """The cut that keeps everything."""
         return Rank(key_of(constant(self.formula.lowest, self.formula.dtype)), self.length - 1)
 
-    def find_maxima(self, first_chunk: Value, stop_chunk: Value) -> None:
+    def find_maxima(self) -> None:
+        """The first stage: it stores a key for each of this team's chunks."""
         team, formula, at_once = self.team, self.formula, self.team.loads_at_once
+        first_chunk, stop_chunk = self.peers.share_of(self.chunk_count)
+        if formula.weighs_all:
+            with when(self.peers.leads):
+                self.peers.clear_tally()
         with for_range(first_chunk + self._warp * at_once, stop_chunk, team.warps * at_once) as first:
             chunks = [first + number for number in range(at_once)]
             largest = [Variable(constant(formula.lowest, formula.dtype, team.lanes)) for _ in chunks]
@@ -83,11 +94,10 @@ class RankedRow:
         """A list of them, in any order, and its length."""
         team = self.team
         chunks, count = team.table("chunks", INT32, team.most_chunks), team.table("chunk_count", INT32, 1)
-        peer, peers = (team.peer, team.peers) if is_shared else (int32(0), int32(1))
-        first, step = team.thread * peers + peer, team.threads * peers
+        start, stop = self.peers.share_of(self.chunk_count) if is_shared else (int32(0), self.chunk_count)
         with (
             team.clearing(count, 1),
-            for_range(first, self.chunk_count, step) as chunk,
+            for_range(start + team.thread, stop, team.threads) as chunk,
             when(self.best_in(chunk).reaches(cut)),
         ):
             chunks.store(count.increment(int32(0)), chunk)
@@ -96,7 +106,7 @@ class RankedRow:
     def sweep(self, cut: Rank, visit: Callable[[Value, Value], None], is_shared: bool = False) -> None:
         """Calls `visit` with the values and columns of vectors, which include every element that reaches the cut.
 
-        Lanes past the row's end rank after all others. In a shared sweep, each of the team's peers takes a share.
+        Lanes past the row's end rank after all others. In a shared sweep, each of the peers takes a share.
         """
         team, (chunks, count) = self.team, self._chunks_reaching(cut, is_shared)
         piece_bits = self.chunk_bits - SHORTEST_CHUNK_BITS

@@ -41,6 +41,10 @@ class Table:
         """Adds 1 to an int32, whatever other threads do meanwhile. Returns what it was."""
         raise NotImplementedError
 
+    def add(self, index: Value, value: Value, is_fence: bool = False) -> Value:
+        """Adds to an int64, whatever other teams do meanwhile, and returns what it was. No access passes a fence."""
+        raise NotImplementedError
+
     def search(self, count: Value | int, target: Value) -> Value:
         """The first of `count` rising entries that is over `target`, or else the last."""
         first, size = Variable(int32(0)), Variable(int32(0) + count)
@@ -69,8 +73,6 @@ class Team:
         self.length = emitter.param(LENGTH).astype(INT32)
         self.ranked_inputs = [operand for operand in emitter.inputs if operand.name in ("x", "where")]
         self.thread = int32(0)
-        # Where several teams take the same row, they all do the same work except for shared sweeps.
-        self.peer, self.peers = int32(0), int32(1)
 
     @property
     def threads(self) -> int:
@@ -80,6 +82,10 @@ class Team:
 
     def table(self, name: str, dtype: np.dtype, count: int) -> Table:
         """The same memory whenever it has the same name."""
+        raise NotImplementedError
+
+    def workspace(self, dtype: np.dtype, address: Value) -> Table:
+        """Memory that all teams see."""
         raise NotImplementedError
 
     def vectors(self, row: Row, firsts: Sequence[Value]) -> list[Value]:
@@ -100,9 +106,6 @@ class Team:
     def sum_before(self, value: Value) -> Value:
         """Over the threads with lower numbers."""
         return constant(0, value.dtype)
-
-    def sum_over_peers(self, values: Vectors) -> Vectors:
-        return values
 
     # What is built from them
 

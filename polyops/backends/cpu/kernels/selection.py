@@ -1,4 +1,4 @@
-"""Runs a `Selection`. One thread selects from a row, and threads may share a long row's chunks before that."""
+"""Runs a `Selection`. A task is a row, or in one of the two stages a share of a long row."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +12,10 @@ from polyops.backends.cpu.schedule.runs import COMBINE, PARTIAL
 from polyops.backends.cpu.tuning import LINE_BYTES
 from polyops.codegen.emitter import Row
 from polyops.codegen.formula import Vectors
-from polyops.codegen.selection.formula import MOST_CHUNKS
+from polyops.codegen.selection.formula import MOST_CHUNKS, TALLY_WORDS
 from polyops.codegen.selection.ranked_row import RankedRow
-from polyops.codegen.selection.ranking import key_dtype
 from polyops.codegen.selection.team import Table, Team
-from polyops.codegen.simd import Value, branch, constant, minimum, when, where
+from polyops.codegen.simd import Value, branch, constant, when, where
 from polyops.codegen.simd.control import Variable, for_range, while_loop
 from polyops.codegen.simd.target import builder
 from polyops.codegen.split import WORKSPACE
@@ -40,6 +39,10 @@ class HostTable(Table):
         self.store(index, (count := self.load(index)) + 1)
         return count
 
+    def add(self, index: Value, value: Value, is_fence: bool = False) -> Value:
+        pointer = machine.pointer(self.address(index), value.llvm.type)
+        return value.like(builder().atomic_rmw("add", pointer, value.llvm, "seq_cst"))
+
 
 class OneThread(Team):
     """Its tables lie in its scratch memory."""
@@ -56,6 +59,9 @@ class OneThread(Team):
             self._offsets[name] = self._used
             self._used += ceil_div(count * dtype.itemsize, LINE_BYTES) * LINE_BYTES
         return HostTable(dtype, self._scratch + self._offsets[name])
+
+    def workspace(self, dtype: np.dtype, address: Value) -> Table:
+        return HostTable(dtype, address)
 
     def _whole_vector(self, row: Row, first: Value) -> Value:
         column = self.emitter.column(first.astype(INT64))
@@ -95,12 +101,10 @@ def run_task(emitter: CpuEmitter, task: Value, scratch: Value) -> None:
     team, stages = OneThread(emitter, scratch), emitter.param("selection.stages")
     number, part = emitter.divide(task, "selection.parts")
     row = emitter.open_row(CpuRow, emitter.coordinates(number, "row", emitter.layout.row_rank))
-    own = team.table("maxima", key_dtype(team.formula.dtype), MOST_CHUNKS)
-    shared = HostTable(own.dtype, emitter.param(WORKSPACE)).address(number * emitter.param("chunk_count"))
-    ranked = RankedRow(team, row, HostTable(own.dtype, where(stages == PARTIAL | COMBINE, own.start, shared)))
+    own = team.table("workspace", INT64, TALLY_WORDS + MOST_CHUNKS).start
+    workspace = where(stages == PARTIAL | COMBINE, own, emitter.param(WORKSPACE) + number * emitter.param("row_bytes"))
+    ranked = RankedRow(team, row, workspace, part.astype(INT32), emitter.param("selection.parts").astype(INT32))
     with when((stages & PARTIAL) != 0):
-        share = emitter.param("selection.chunks").astype(INT32)
-        first = part.astype(INT32) * share
-        ranked.find_maxima(first, minimum(first + share, ranked.chunk_count))
+        ranked.find_maxima()
     with when((stages & COMBINE) != 0):
         team.formula.select(ranked)

@@ -173,9 +173,10 @@ def store(space: str, address: Value, bits: Value, live: Value | None = None) ->
         instruction(text, [], address + offset, *words, ordered=True)
 
 
-def increment(space: str, address: Value) -> Value:
-    """Adds 1 to an int32 atomically, and returns what it was."""
-    return instruction(f"atom.{space}.add.u32 $0, [$1], 1;", [INT32], address, ordered=True)[0]
+def atomic_add(space: str, address: Value, value: Value) -> Value:
+    """Returns what was there. The name of the space may follow that of a memory order."""
+    text = f"atom.{space}.add.u{8 * value.dtype.itemsize} $0, [$1], $2;"
+    return instruction(text, [value.dtype], address, value, ordered=True)[0]
 
 
 def butterfly(value: Value, distance: int) -> Value:
@@ -245,11 +246,6 @@ def block_vote(operation: str, condition: Value) -> Value:
 
 def wait_for_block() -> None:
     order("bar.sync 0;")
-
-
-def wait_for_cluster() -> None:
-    """Afterwards each block sees what the others wrote before."""
-    order("barrier.cluster.arrive; barrier.cluster.wait;")
 
 
 def order(text: str) -> None:

@@ -1,4 +1,4 @@
-"""A block as a team that selects from a row. The blocks of a cluster are peers."""
+"""A block as a team that selects from a row."""
 
 import operator
 from collections.abc import Sequence
@@ -14,11 +14,10 @@ from polyops.codegen.emitter import Row
 from polyops.codegen.formula import Vectors
 from polyops.codegen.selection.formula import MOST_CHUNKS
 from polyops.codegen.selection.ranked_row import RankedRow
-from polyops.codegen.selection.ranking import key_dtype
 from polyops.codegen.selection.team import Operator, Table, Team, int32
 from polyops.codegen.simd import Ramp, Value, constant, when, where
 from polyops.codegen.split import WORKSPACE
-from polyops.core.dtypes import INT32, INT64, UINT32
+from polyops.core.dtypes import INT32
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,10 @@ class DeviceTable(Table):
         ptx.store(self.space, self.address(index), value)
 
     def increment(self, index: Value) -> Value:
-        return ptx.increment(self.space, self.address(index))
+        return ptx.atomic_add(self.space, self.address(index), int32(1))
+
+    def add(self, index: Value, value: Value, is_fence: bool = False) -> Value:
+        return ptx.atomic_add(f"acq_rel.gpu.{self.space}" if is_fence else self.space, self.address(index), value)
 
 
 class Block(Team):
@@ -45,22 +47,20 @@ class Block(Team):
         self.thread = emitter.thread.view(INT32)
         self.has_workspace = WORKSPACE in dict(emitter.layout.params)
         self.most_chunks = MOST_CHUNKS if self.has_workspace else FUSED_CHUNKS
-        if emitter.group.max_blocks > 1:
-            self.peer, self.peers = emitter.block_rank.view(INT32), emitter.setting("blocks").view(INT32)
 
-    def open_row(self, reads_options: bool) -> tuple[RankedRow, Value]:
-        """This block's row, and its number among the blocks that have that row."""
+    def open_row(self, reads_options: bool) -> RankedRow:
         emitter = self.emitter
         emitter.wait_for_earlier_kernels()
         number, part = emitter.divide(ptx.special("ctaid.x"), "grid.blocks")
         row = emitter.locate_row(Row, emitter.coordinates(number, "row", emitter.layout.row_rank))
-        dtype = key_dtype(self.formula.dtype)
-        if self.has_workspace:
-            start = emitter.param(WORKSPACE) + number * emitter.param("chunk_count") * dtype.itemsize
-            maxima = DeviceTable(dtype, start, "global")
-        else:
-            maxima = self.table("maxima", dtype, self.most_chunks)
-        return RankedRow(self, emitter.begin_row(row) if reads_options else row, maxima), part.astype(INT32)
+        row = emitter.begin_row(row) if reads_options else row
+        if not self.has_workspace:
+            return RankedRow(self, row, None, int32(0), int32(1))
+        workspace = emitter.param(WORKSPACE) + number * emitter.param("row_bytes")
+        return RankedRow(self, row, workspace, part.astype(INT32), emitter.setting("blocks").view(INT32))
+
+    def workspace(self, dtype: np.dtype, address: Value) -> Table:
+        return DeviceTable(dtype, address, "global")
 
     def table(self, name: str, dtype: np.dtype, count: int) -> DeviceTable:
         return DeviceTable(dtype, ptx.shared_memory(f"{name}_{dtype.name}", count * dtype.itemsize))
@@ -101,17 +101,3 @@ class Block(Team):
             totals.store(warp, value)
         self.barrier()
         return before + self.over_warp(totals.load(place, live=place < warp), operator.add)
-
-    def sum_over_peers(self, values: Vectors) -> Vectors:
-        if self.emitter.group.max_blocks == 1:
-            return values
-        sums, place = self.table("block_sums", INT64, len(values)), self.thread % WARP
-        with when(self.thread == 0):
-            for number, value in enumerate(values):
-                sums.store(int32(number), value)
-        ptx.wait_for_cluster()
-        peer = DeviceTable(INT64, ptx.in_block(sums.start, (place & (self.peers - 1)).view(UINT32)), "shared::cluster")
-        shares = [peer.load(int32(number), live=place < self.peers) for number in range(len(values))]
-        totals = tuple(self.over_warp(share, operator.add) for share in shares)
-        ptx.wait_for_cluster()  # no block may end, or write its sums again, while another reads them
-        return totals

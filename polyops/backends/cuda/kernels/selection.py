@@ -1,11 +1,10 @@
-"""Runs a `Selection` with a block for each row, or a cluster. It finds a short row's maxima itself."""
+"""Runs a `Selection` with a block for each row, or several as peers. It finds a short row's maxima itself."""
 
 from typing import Any
 
 from polyops.backends.cuda.device.emitter import CudaEmitter
 from polyops.backends.cuda.device.team import Block
 from polyops.backends.cuda.runtime.compiler import intrinsic
-from polyops.codegen.selection.team import int32
 
 
 def selection(emitter: Any) -> None:
@@ -15,8 +14,8 @@ def selection(emitter: Any) -> None:
 @intrinsic
 def select(emitter: CudaEmitter) -> None:
     team = Block(emitter)
-    row, _ = team.open_row(reads_options=True)
+    row = team.open_row(reads_options=True)
     if not team.has_workspace:
-        row.find_maxima(int32(0), row.chunk_count)
+        row.find_maxima()
         team.barrier()
     team.formula.select(row)

@@ -1,7 +1,7 @@
 """Chooses the blocks for the stages of a `Selection`."""
 
 from polyops.backends.cuda.key import MAX_THREADS, WARP, RowGroup
-from polyops.backends.cuda.tuning.config import MAX_CLUSTER, Arch, LaunchConfig, power_of_two
+from polyops.backends.cuda.tuning.config import Arch, LaunchConfig
 from polyops.codegen.loop_nest import LoopNest
 from polyops.codegen.selection.formula import SHORT_LIST, SHORTEST_CHUNK_BITS, Selection, chunk_count
 from polyops.core.shapes import ceil_div
@@ -13,27 +13,25 @@ _VECTORS = 4
 _LONGEST_WARP_ROW = 1024
 _FEW_WARPS, _MANY_WARPS = 4, 16
 _MAXIMA_WARPS, _MAXIMA_VECTORS = 4, 4
+_PEER_COLUMNS = 8192  # the least that is worth a block in a shared sweep
 _MOST_STEPS = 4  # of a block that finds maxima
 _FILLING_BLOCKS = 32  # of those, for each multiprocessor
 
 
 def _for_maxima(nest: LoopNest, arch: Arch) -> LaunchConfig:
-    """Its `part` counts chunks."""
     chunks, at_once = chunk_count(nest.length), _MAXIMA_WARPS * _MAXIMA_VECTORS
     waves = nest.row_count * chunks // (at_once * _FILLING_BLOCKS * arch.multiprocessors)
     part = at_once * smaller(larger(waves, 1), _MOST_STEPS)
     group = RowGroup(WARP, _MAXIMA_VECTORS, max_warps=_MAXIMA_WARPS)
-    return LaunchConfig("chunk_maxima", _LANES, group, _MAXIMA_WARPS, ceil_div(chunks, part), part)
+    return LaunchConfig("chunk_maxima", _LANES, group, _MAXIMA_WARPS, ceil_div(chunks, part))
 
 
 def _for_selecting(warps: int, blocks: int = 1) -> LaunchConfig:
-    group = RowGroup(WARP, _VECTORS, max_warps=warps, max_blocks=1 if blocks == 1 else MAX_CLUSTER)
-    return LaunchConfig("selection", _LANES, group, warps, blocks)
+    return LaunchConfig("selection", _LANES, RowGroup(WARP, _VECTORS, max_warps=warps), warps, blocks)
 
 
-def configs_for(nest: LoopNest, arch: Arch) -> list[LaunchConfig]:
-    formula = nest.formula
-    assert isinstance(formula, Selection)
+def configs_for(nest: LoopNest, formula: Selection, arch: Arch) -> list[LaunchConfig]:
+    """One for each kernel. Its `blocks` share a row, but are no cluster."""
     has_long_list = formula.list_size > SHORT_LIST
     if nest.length <= _LONGEST_WARP_ROW and not has_long_list:
         return [_for_selecting(1)]
@@ -42,5 +40,5 @@ def configs_for(nest: LoopNest, arch: Arch) -> list[LaunchConfig]:
     warps = _MANY_WARPS if room > 0 or has_long_list else _FEW_WARPS
     if nest.length <= FUSED_CHUNKS << SHORTEST_CHUNK_BITS:
         return [_for_selecting(warps)]
-    blocks = power_of_two(room // 2 + 1, arch.max_blocks) if formula.weighs_all else 1
+    blocks = smaller(larger(room, 1), ceil_div(nest.length, _PEER_COLUMNS)) if formula.weighs_all else 1
     return [_for_maxima(nest, arch), _for_selecting(warps, blocks)]
