@@ -72,6 +72,8 @@ class Gradient:
     arrays: Mapping[str, str] = field(default_factory=dict)
     # What to save in place of some arrays, given the forward call's arrays and results by name, and `wanted`.
     substitutes: Callable[[Mapping[str, Array], str], Mapping[str, Array]] | None = None
+    # For a loss: an op with the parameters of `op` that gives the loss too, and can take `dy` as its one scalar.
+    with_loss: "Op | None" = None
 
 
 @dataclass(eq=False)

@@ -63,7 +63,8 @@ def with_explicit_types(problem: Problem, run: Callable[..., list[Any]], arrays:
 
 
 def typed_like(array: Any, like: Any) -> Any:
-    """With the explicit sharding of the abstract value `like`."""
+    """With the dtype and the explicit sharding of the abstract value `like`."""
+    array = array.astype(like.dtype)
     return array if jax.typeof(array).sharding.spec == like.sharding.spec else jax.reshard(array, like.sharding)
 
 

@@ -139,11 +139,11 @@ def loss_ops(
         infer = functools.partial(infer_gradient, with_loss=with_loss)
         return Op(name + suffix, infer, sample=functools.partial(sample_of, sample), axes=Axes.ONE, compose=compose)
 
-    gradient = gradient_op("_grad", False, sample_grad)
+    gradient, both = gradient_op("_grad", False, sample_grad), gradient_op("_and_grad", True, sample_and_grad)
     compose = functools.partial(_in_steps, counting_of, with_loss=True, with_gradient=False)
-    backward = Gradient(gradient, options={**backward_options, "mean_over": 1.0})
+    backward = Gradient(gradient, options={**backward_options, "mean_over": 1.0}, with_loss=both)
     loss = Op(name, infer_loss, backward, sample, Axes.ONE, compose=compose)
-    return loss, gradient, gradient_op("_and_grad", True, sample_and_grad)
+    return loss, gradient, both
 
 
 def dispatch_gradient(call: tuple[Any, ...], arrays: Arrays, dy: Array, out: Array) -> Any:

@@ -90,6 +90,20 @@ def test_jacobian_and_16_bit_gradient():
     assert_near(found, in_float64(jax.nn.softmax, half), 2**-7)
 
 
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 2e-5), ("bfloat16", 2**-7), ("float16", 2**-10)])
+def test_a_scaled_loss_keeps_its_small_gradients(dtype, bound):
+    x = jnp.asarray(2 * X, dtype)
+    found = jax.jit(jax.grad(lambda x: 30000 * ops.cross_entropy(x, LABELS)))(x)
+    expected = in_float64(jax.grad(lambda x: 30000 * cross_entropy(x, LABELS, jnp.ones(197))), x)
+    np.testing.assert_allclose(np.float64(found), expected, rtol=bound, atol=2**-24)
+
+
+def test_a_loss_and_its_gradient_read_the_logits_once():
+    program = jax.jit(jax.value_and_grad(lambda x: ops.kl_divergence(x, X[::-1])))
+    assert sum("x197x" in line for line in program.lower(X).as_text().splitlines() if "@polyops" in line) == 1
+    assert_near(program(X), ops.kl_divergence_and_grad(X, X[::-1]))
+
+
 def test_results_take_32_bit_dtypes_without_x64():
     integers = np.int32([[1, 2], [3, 6]])
     for name in ("sum", "mean"):
