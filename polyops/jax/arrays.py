@@ -107,7 +107,10 @@ class JaxArrays(Library):
     def direct(self, array: Any) -> Any:
         if wide.is_key(array):
             return wide.joined(self.direct(jax.random.key_data(array)))
-        return np.asarray(array) if self.device(array) == "cpu" else cupy.from_dlpack(array)
+        if (device := _device_of(array)).platform != "gpu":
+            return np.asarray(array)
+        with cupy.cuda.Device(device.local_hardware_id):
+            return cupy.from_dlpack(array)
 
     def restore(self, result: Any, like: Any) -> Any:
         dtype = jax.dtypes.canonicalize_dtype(dtypes.to_numpy(dtypes.from_any(result.dtype)))
@@ -116,8 +119,9 @@ class JaxArrays(Library):
         device = _device_of(like) if like.committed else None
         return jax.device_put(np.asarray(result).astype(dtype, copy=False), device, may_alias=True)
 
-    def take_over(self, call: Call, arrays: Arrays, out: Any, plain: Callable[[], Plan]) -> Plan:
-        return _plan(call, plain())
+    def take_over(self, call: Call, arrays: Arrays, out: Any, plain: Callable[[], Plan]) -> Plan | None:
+        others = {library_of(array) for array in arrays if array is not None} - {self}
+        return None if any(library.is_lazy for library in others) else _plan(call, plain())
 
     def rearranged(self, array: Any, shape: Shape, order: Shape) -> Any:
         return jax.numpy.broadcast_to(array, shape).transpose(order)

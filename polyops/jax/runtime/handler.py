@@ -4,6 +4,7 @@ It never takes the GIL: a Python thread may hold that while it waits for the exe
 int64 words, in the structs of jaxlib's xla/ffi/api/c_api.h.
 """
 
+import mmap
 from typing import Any
 
 from llvmlite import ir
@@ -38,7 +39,7 @@ _COMMAND_BUFFER_COMPATIBLE = 1
 _INTERNAL_ERROR = 13
 _DEFAULT_FLOAT_MODE = 0x1F80 if machine.IS_X86 else 0
 
-EMITTER = TaskQueue  # any array of int64 that comes as the first argument: here a call frame, or the state
+EMITTER = TaskQueue  # any array of int64 that comes as the first argument: a call frame, the state or params
 
 
 @intrinsic
@@ -105,6 +106,11 @@ def new_thread_memory(frame: TaskQueue, key: Value) -> Value:
     memory = machine.call("calloc", ir.PointerType(_I64), constant(SCRATCH_BYTES + LINE_BYTES).llvm, _I64(1))
     machine.call("pthread_setspecific", _I32, key.llvm, memory)
     return Value(builder().ptrtoint(memory, _I64), INT64)
+
+
+@intrinsic
+def advise_huge_pages(frame: TaskQueue, start: Value, size: Value) -> None:
+    machine.call("madvise", _I32, start.llvm, size.llvm, _I32(mmap.MADV_HUGEPAGE))
 
 
 @inlined
@@ -245,6 +251,12 @@ def handle(frame: Any, new_state: int, unset_2: int, unset_3: int) -> int:
     if entry(frame, program, 0) == formats.CPU:
         return run_on_cpu(frame, state, program + 16, entry(frame, program, 1), words)
     return run_on_cuda(frame, state, program + 16, entry(frame, program, 1), words)
+
+
+def use_huge_pages(params: Any, first_task: int, last_task: int, scratch: int) -> None:
+    """A kernel, whose params are a result's address and size."""
+    skipped = -read(params, 0) % mmap.PAGESIZE
+    advise_huge_pages(params, read(params, 0) + skipped, read(params, 1) - skipped)
 
 
 def serve(state: Any, thread: int, unset_2: int, unset_3: int) -> None:

@@ -16,7 +16,7 @@ from polyops.jax.runtime import formats
 driver = LazyModule("polyops.backends.cuda.runtime.driver")
 
 TARGET = "polyops"  # the custom call's name
-_HANDLER = "polyops.jax.runtime.handler"
+HANDLER = "polyops.jax.runtime.handler"
 _MESSAGES = {
     formats.NO_KERNEL_MESSAGE: (
         b"polyops: this program was lowered in another process, and this one has not loaded its kernels: "
@@ -50,7 +50,7 @@ class Process:
         if libc.pthread_key_create(ctypes.byref(key), libc.free):
             raise MemoryError
         self.state[formats.SCRATCH_KEY] = key.value
-        self.handler = loader.load(_HANDLER, "handle")
+        self.handler = loader.load(HANDLER, "handle")
         self.handler(None, self.state)
 
     def add_kernel(self, key: int, address: int) -> None:
@@ -69,7 +69,7 @@ class Process:
     def _start_workers(self, threads: int) -> None:
         self.state[formats.LEAD] = loader.address_of(loader.load("runtime.work_stealing", "lead"))
         self.state[formats.FOLLOW] = loader.address_of(loader.load("runtime.work_stealing", "follow"))
-        serve, new_lock = loader.load(_HANDLER, "serve"), ctypes.PYFUNCTYPE(ctypes.c_void_p)
+        serve, new_lock = loader.load(HANDLER, "serve"), ctypes.PYFUNCTYPE(ctypes.c_void_p)
         for thread in range(self._threads, threads):
             doorbell = self.state[formats.DOORBELLS + thread] = new_lock(("PyThread_allocate_lock", ctypes.pythonapi))()
             ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(doorbell), 1)

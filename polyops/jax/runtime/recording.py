@@ -7,6 +7,7 @@ that then differ are the addresses, so no kernel's params need to be described a
 import functools
 import math
 import struct
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from polyops.jax.runtime import formats, process
 from polyops.jax.runtime.process import driver
 
 cuda_launch = LazyModule("polyops.backends.cuda.runtime.launch")
+
+_HUGE_PAGES_FROM = 1 << 22  # bytes
 
 Word = tuple[int, int]  # a kind and a value
 
@@ -101,6 +104,12 @@ def _recorded(problem: Problem, scalars: Sequence[Any], platform: str, origin: i
     device = "cpu" if platform == "cpu" else f"cuda:{_gpus()[0]}"
     kernel = select(problem, device, None, "numba").kernel
     recorder = Recorder(platform, origin, len(problem.operands))
+    for result, buffer in zip(problem.results, recorder.operands[len(problem.inputs) :], strict=True):
+        size = math.prod(result.shape) * result.dtype.itemsize
+        # XLA takes fresh memory for each run, and faulting in its small pages would cost more than the op.
+        if platform == "cpu" and sys.platform == "linux" and size >= _HUGE_PAGES_FROM:
+            advise = recorder.alone(loader.load(process.HANDLER, "use_huge_pages"), 1)
+            advise(struct.pack("2q", recorder.address(buffer), size), 0)
     steps.prepare(problem, kernel, recorder, device)(recorder.operands, scalars)
     return recorder
 
