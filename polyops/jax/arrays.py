@@ -4,6 +4,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -26,9 +27,13 @@ from polyops.masks import DropoutMask
 cupy = LazyModule("cupy")
 
 
+def _stream(handle: int) -> Any:
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+
+
 @functools.cache
 def _stream_of_xla(device: Any) -> Any:
-    return cupy.cuda.ExternalStream(compute_stream(device), device.local_hardware_id)
+    return _stream(compute_stream(device))
 
 
 def _in_order_with_xla(run: Plan, device: Any, arrays: Arrays, out: Any, scalars: Arrays) -> Any:
@@ -40,7 +45,7 @@ def _in_order_with_xla(run: Plan, device: Any, arrays: Arrays, out: Any, scalars
     foreign = {library_of(array) for array in arrays if array is not None and not isinstance(array, jax.Array)}
     handles = {library.stream_getter(home)() for library in foreign if library.name != "NumPy"}
     with cupy.cuda.Device(device.local_hardware_id):
-        others = [cupy.cuda.ExternalStream(handle) for handle in handles]
+        others = list(map(_stream, handles))
         if not isinstance(arrays[0], jax.Array):
             results = run(arrays, out, scalars)
             for stream in (cupy.cuda.get_current_stream(), *others):
@@ -108,6 +113,8 @@ class JaxArrays(Library):
         if wide.is_key(array):
             return wide.joined(self.direct(jax.random.key_data(array)))
         if (device := _device_of(array)).platform != "gpu":
+            if array.dtype.kind == "V":  # JAX keeps the view of a bfloat16 on its array, which then cannot be donated
+                array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
             return np.asarray(array)
         with cupy.cuda.Device(device.local_hardware_id):
             return cupy.from_dlpack(array)

@@ -14,6 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from polyops.core.problem import Operand, Problem, Role
 from polyops.jax import problems, wide
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 Names = tuple[str, ...]  # of a mesh's axes
 Run = Callable[[Problem, Sequence[Any]], list[Any]]
 
@@ -85,10 +87,11 @@ def _on_each_device(problem: Problem, run: Run, mesh: Any, chosen: dict[int, Nam
     indexed = sorted(problems.indexed_axes(problem).intersection(chosen))
     places = [dict(zip(indexed, place, strict=True)) for place in np.ndindex(*(counts[axis] for axis in indexed))]
     branches = [functools.partial(run, problems.share(problem, counts, place)) for place in places]
-    number = jax.lax.axis_index(tuple(name for axis in indexed for name in chosen[axis])) if indexed else 0
-    results, every_name = jax.lax.switch(number, branches, arrays[:-1]), tuple(itertools.chain(*chosen.values()))
-    pairs = zip(results, problem.results, strict=True)
-    return tuple(jax.lax.psum(one, every_name) if operand.role is Role.COLUMN else one for one, operand in pairs)
+    with jax.sharding.use_abstract_mesh(_NO_MESH):  # the caller's explicit axes would mark a psum's addition as sharded
+        number = jax.lax.axis_index(tuple(name for axis in indexed for name in chosen[axis])) if indexed else 0
+        pairs = zip(jax.lax.switch(number, branches, arrays[:-1]), problem.results, strict=True)
+        every_name = tuple(itertools.chain(*chosen.values()))
+        return tuple(jax.lax.psum(one, every_name) if operand.role is Role.COLUMN else one for one, operand in pairs)
 
 
 def partitioned(problem: Problem, run: Run, arrays: Sequence[Any], name: int) -> list[Any]:
