@@ -22,7 +22,10 @@ from polyops.ops._sampling_formulas import SampledLogprob, Sampling
 from polyops.ops._top_k import selected_axis
 
 _INTEGER_OPTIONS = ("top_k", "seed", "offset")
-_NO_ARRAYS = (None,) * 6
+_PER_ROW = ("temperature", "top_k", "top_p", "min_p", "seed", "offset")  # what may be an array
+_NO_ARRAYS = (None,) * len(_PER_ROW)
+_DEFAULTS = (1.0, 0, 1.0, 0.0)  # of the first four, which stand in for an array
+_PLAIN = frozenset((int, float))
 
 
 def _temperature(name: str, value: Any, compute: np.dtype) -> float:
@@ -106,7 +109,7 @@ def _draw(
     min_p: float,
 ) -> Problem:
     numbers = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    arrays = dict(zip((*numbers, "seed", "offset"), (temperatures, top_ks, top_ps, min_ps, seed, offset), strict=True))
+    arrays = dict(zip(_PER_ROW, (temperatures, top_ks, top_ps, min_ps, seed, offset), strict=True))
     formula = Sampling(checks.float_dtypes(logits, None)[0], masked=where is not None)
     problem = _problem(formula, logits, where, numbers, arrays)
     k = problem.options["top_k"] if problem.options["top_k"] < problem.length else 0
@@ -182,15 +185,13 @@ def _counter(name: str, value: Any) -> tuple[int, Array]:
 
 def _separated(logits: Array, options: Options, seed: Any, offset: Any) -> tuple[Options, Arrays, tuple[int, int]]:
     """The options, the arrays that stand for some of them and for the seed and offset, and the call's scalars."""
-    with naming("sample"):
-        (seed, seeds), (offset, offsets) = _counter("seed", seed), _counter("offset", offset)
-        arrays = (*[option if _is_array(option) else None for option in options], seeds, offsets)
-        for name, array in zip((*_CHECKS, "seed", "offset"), arrays, strict=True):
-            if array is not None:
-                masks.check_replayable(name, array, logits)
+    (seed, seeds), (offset, offsets) = _counter("seed", seed), _counter("offset", offset)
+    arrays = (*[option if _is_array(option) else None for option in options], seeds, offsets)
+    for name, array in zip(_PER_ROW, arrays, strict=True):
+        if array is not None:
+            masks.check_replayable(name, array, logits)
     numbers = [
-        option if array is None else unused
-        for option, array, unused in zip(options, arrays, (1.0, 0, 1.0, 0.0), strict=False)
+        option if array is None else default for option, array, default in zip(options, arrays, _DEFAULTS, strict=False)
     ]
     return tuple(numbers), arrays, (seed, offset)
 
@@ -228,10 +229,12 @@ def sample(
         seed = library_of(logits).fresh_seed(logits)
     options, arrays, scalars = (temperature, 0 if top_k is None else top_k, top_p, min_p), _NO_ARRAYS, (seed, offset)
     # Plain numbers skip the checks that would double the time of a call.
-    are_plain = type(temperature) is type(top_p) is type(min_p) is float and type(options[1]) is int
-    if not (are_plain and type(seed) is type(offset) is int and 0 <= seed | offset < 2**64):
-        options, arrays, scalars = _separated(logits, options, seed, offset)
-    if return_logprob is False or not checks.flag("sample: return_logprob", return_logprob):
-        return dispatch((SAMPLE, options, device, backend), (logits, where, *arrays), out, scalars)
+    has_plain_counters = type(seed) is type(offset) is int and 0 <= seed | offset < 2**64
+    if not (has_plain_counters and _PLAIN.issuperset(map(type, options)) and type(return_logprob) is bool):
+        with naming("sample"):
+            return_logprob = checks.flag("return_logprob", return_logprob)
+            options, arrays, scalars = _separated(logits, options, seed, offset)
     ids = dispatch((SAMPLE, options, device, backend), (logits, where, *arrays), out, scalars)
+    if not return_logprob:
+        return ids
     return ids, dispatch((_LOGPROB, options[:1], device, backend), (logits, ids, where, arrays[0]))
