@@ -77,7 +77,8 @@ def _backward(call: Call, scalars: Arrays, residuals: _Residuals, cotangents: An
         operands = backward.arrays(residuals.saved, upstream, _zero_like)
         results = _as_tuple(dispatch(backward.call(call, wanted), operands, None, scalars))
     else:
-        results = (residuals.unscaled * upstream[0],)
+        wide_dtype = np.float64 if residuals.unscaled.dtype == np.float64 else np.float32
+        results = (residuals.unscaled.astype(wide_dtype) * cotangents.astype(wide_dtype),)
     for position, like, source in zip(residuals.tracked, residuals.types, sources, strict=True):
         gradients[position] = sharding.typed_like(results[source], like)
     return tuple(gradients)

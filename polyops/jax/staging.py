@@ -63,10 +63,14 @@ def _without_gradient(call: Call, scalars: Arrays, *arrays: Any) -> Any:
     return in_steps(call, infos_of(arrays), _kernel)(arrays, None, scalars)
 
 
+def _as_operand(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        return wide.from_host(array)
+    return jax.random.clone(array) if wide.is_key(array) else array  # a gradient reuses its key on purpose
+
+
 def _stage(call: Call, arrays: Arrays, out: None, scalars: Arrays) -> Any:
-    given = {
-        i: wide.from_host(one) if type(one) is np.ndarray else one for i, one in enumerate(arrays) if one is not None
-    }
+    given = {position: _as_operand(array) for position, array in enumerate(arrays) if array is not None}
     present = dict(zip(given, sharding.varying_alike([*given.values()]), strict=True))
     run = functools.partial(_without_gradient, call, scalars)
     run = gradients.differentiable(call, scalars, run) if call.op.gradient else run
