@@ -93,6 +93,14 @@ def test_top_p_keeps_a_class_if_less_than_that_precedes_it(options, kept, numba_
     assert set(check_draws(numba_backend, np.zeros(10, np.float32), 500, **options)) == set(range(kept))
 
 
+@pytest.mark.parametrize("gap", [0.01, 0.35, 1.0, 2.43, 4.0])
+def test_weights_are_accurate_to_a_millionth(gap, numba_backend):
+    logits, ratio = np.float32([0, -gap]), np.exp(-np.float64(np.float32(gap)))
+    for factor in (1 - 1e-6, 1 + 1e-6):
+        assert check_draws(numba_backend, logits, 2000, min_p=ratio * factor).max() == (factor < 1)
+        assert check_draws(numba_backend, logits, 2000, top_p=factor / (1 + ratio)).max() == (factor > 1)
+
+
 def test_min_p_keeps_its_own_bound(numba_backend):
     assert set(check_draws(numba_backend, np.float32([1, 3, 2.99, 3]), 200, min_p=1.0)) == {1, 3}
 

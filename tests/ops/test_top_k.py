@@ -11,12 +11,17 @@ import polyops
 from polyops import ops
 from polyops.testing import check_op, reference
 
-DTYPES = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64, np.int8, np.uint32, np.int64, np.uint64, np.bool_]
+DTYPES = [ml_dtypes.bfloat16, np.float32, np.float64, np.uint64, np.bool_]
+DTYPES += [pytest.param(dtype, marks=pytest.mark.slow) for dtype in (np.float16, np.int8, np.uint32, np.int64)]
+
+
+def comparable(x):
+    return x.astype(np.float32) if x.dtype.itemsize == 2 else x
 
 
 def check_top_k(backend, x, k):
     values, indices = backend(ops.top_k, x, k)
-    assert_array_equal(indices, reference.top_k(x, k)[1].value)
+    assert_array_equal(indices, reference.top_k(comparable(x), k)[1].value)
     assert values.tobytes() == np.take_along_axis(x, indices, -1).tobytes()
 
 
@@ -72,12 +77,9 @@ def extremes(dtype, length):
 @pytest.mark.parametrize("dtype", DTYPES, ids=lambda one: one.__name__)
 def test_every_dtype_is_compared_exactly(dtype, numba_backend):
     x = extremes(dtype, 17_001)
-    exact = x.astype(np.float32) if x.dtype.itemsize == 2 else x
-    values, indices = numba_backend(ops.top_k, x, 100)
-    assert_array_equal(indices, reference.top_k(exact, 100)[1].value)
-    assert values.tobytes() == np.take_along_axis(x, indices, -1).tobytes()
-    assert_array_equal(numba_backend(ops.argmax, x, -1), exact.argmax(-1))
-    assert_array_equal(numba_backend(ops.argmin, x, -1), exact.argmin(-1))
+    check_top_k(numba_backend, x, 100)
+    assert_array_equal(numba_backend(ops.argmax, x, -1), comparable(x).argmax(-1))
+    assert_array_equal(numba_backend(ops.argmin, x, -1), comparable(x).argmin(-1))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -52,7 +52,7 @@ def _radix_select(
         def count(ranks: Rank, counted: Value) -> None:
             depth = (high.value - where(is_tied.value, -ranks.column, ranks.key)).view(unsigned)
             counted &= (depth <= width) & (~is_tied.value | (ranks.key == tied_key.value))
-            team.each_lane(counted, ((depth >> shift).astype(INT32),), counts.increment)
+            team.count_in(counts, (depth >> shift).astype(INT32), counted)
 
         with team.clearing(counts, _BINS):
             each(count)

@@ -140,6 +140,9 @@ class Team:
                 with when(chosen[lane]):
                     visit(*(vector[lane] for vector in values))
 
+    def count_in(self, counts: Table, bins: Value, counted: Value) -> None:
+        self.each_lane(counted, (bins,), counts.increment)
+
     def each(self, count: Value | int) -> AbstractContextManager[Value]:
         """A loop whose turns the threads take in rotation."""
         return for_range(self.thread, count, self.threads)

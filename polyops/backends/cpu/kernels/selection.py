@@ -95,6 +95,18 @@ class OneThread(Team):
                 left.set(left.value & (left.value - 1))
                 visit(*(table.load(lane) for table in tables))
 
+    def count_in(self, counts: Table, bins: Value, counted: Value) -> None:
+        """Close values share a bin, where each lane would otherwise wait for the count of the one before."""
+        if bins.lanes == 1:
+            super().count_in(counts, bins, counted)
+            return
+        with when(machine.as_bits(counted) != 0):
+            is_mixed = machine.as_bits(counted & (bins == bins[0])) != 2**self.lanes - 1
+            with when(is_mixed):
+                super().count_in(counts, bins, counted)
+            with when(~is_mixed):
+                counts.store(bins[0], counts.load(bins[0]) + self.lanes)
+
 
 @intrinsic
 def run_task(emitter: CpuEmitter, task: Value, scratch: Value) -> None:
