@@ -97,6 +97,8 @@ def _custom_calls(site: Site, platform: str, is_partitioned: bool, *arrays: Any)
 def _lower(platform: str, context: Any, *values: Any, site: Site) -> Any:
     # Under shard_map, the shapes are one device's already.
     is_partitioned = getattr(context.module_context.axis_context, "num_devices", 1) > 1
+    # XLA calls the partitioner on a thread of its own, where a `with jax.enable_x64()` would not hold.
+    is_partitioned &= jax.enable_x64.value == jax.enable_x64.get_global()
     run = functools.partial(_custom_calls, site, platform, is_partitioned)
     with naming(site.name):
         return mlir.lower_fun(run, multiple_results=True)(context, *values)

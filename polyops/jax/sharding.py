@@ -101,14 +101,16 @@ def partitioned(problem: Problem, run: Run, arrays: Sequence[Any], name: int) ->
     """
 
     def partition(mesh: Any, inputs: Any, results: Any) -> Any:
-        shardings = [one.sharding for one in (*inputs[:-1], *results)]
-        if mesh.empty:  # JAX found no mesh, and so has no names for the devices
-            mesh, shardings = jax.sharding.Mesh(np.array(shardings[0]._device_assignment), "devices"), []
-        chosen = _mesh_axes(problem, [one.spec for one in shardings], problems.divisible_axes(problem), mesh)
+        if mesh.empty:  # no argument of the program names a mesh, so every device does all the work
+            mesh, specs = jax.sharding.Mesh(list(inputs[-1].sharding.device_set), "devices"), []
+        else:
+            specs = [one.sharding.spec if one.sharding else () for one in (*inputs[:-1], *results)]
+        chosen = _mesh_axes(problem, specs, problems.divisible_axes(problem), mesh)
         wanted = [_sharding(problem, operand, mesh, chosen) for operand in problem.operands]
         count, on_device = len(problem.inputs), functools.partial(_on_each_device, problem, run, mesh, chosen)
         return mesh, on_device, tuple(wanted[count:]), (*wanted[:count], NamedSharding(mesh, jax.P()))
 
     whole = custom_partitioning(lambda *arrays: tuple(run(problem, arrays[:-1])))
-    whole.def_partition(partition, sharding_rule=_rule(problem))
+    # Shardy follows the rule. The older partitioner asks the function, and aborts if there is none.
+    whole.def_partition(partition, lambda *arguments: partition(*arguments)[2], sharding_rule=_rule(problem))
     return list(whole(*arrays, jax.numpy.asarray(np.array([name], np.uint64).view(np.uint32))))

@@ -53,6 +53,25 @@ def test_choices_do_not_depend_on_the_sharding(mesh, spec):
     assert_near(jax.jit(choose)(placed(mesh, *spec)[0]), choose(X), 0)
 
 
+@pytest.mark.parametrize(("setting", "value"), [("jax_enable_x64", True), ("jax_use_shardy_partitioner", False)])
+def test_other_settings(setting, value):
+    arrays = placed(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2), "a")
+    expected = in_float64(with_gradients(their_loss), X, WEIGHT, LABELS)
+    with jax.enable_x64(True):
+        assert_near(jax.jit(with_gradients(our_loss))(*arrays), expected)
+    jax.config.update(setting, value)
+    try:
+        assert_near(jax.jit(with_gradients(our_loss))(*arrays), expected)
+    finally:
+        jax.config.update(setting, not value)
+
+
+def test_a_program_with_no_arguments(mesh):
+    with jax.set_mesh(mesh):
+        found = jax.jit(lambda: ops.rms_norm(jax.numpy.asarray(X), WEIGHT))()
+    assert_near(found, in_float64(rms_norm, X, WEIGHT))
+
+
 def test_vmap_over_a_sharded_axis(mesh):
     def program(loss):
         return jax.vmap(with_gradients(loss), (0, None, 0))
