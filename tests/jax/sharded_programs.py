@@ -13,6 +13,10 @@ P, AxisType = jax.P, jax.sharding.AxisType
 X, WEIGHT, LABELS = normal(4, 6, 198), 1 + normal(198, seed=1) / 4, np.arange(24, dtype=np.int32).reshape(4, 6)
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 @pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=str)
 def mesh(request):
     return jax.make_mesh((2, 2), ("a", "b"), (request.param,) * 2)
@@ -23,7 +27,7 @@ def placed(mesh, *spec):
     return jax.device_put((X, WEIGHT, LABELS), tuple(shardings))
 
 
-@pytest.mark.parametrize("spec", [("a",), ("a", "b"), (("b", "a"),), ("a", None, "b")], ids=str)
+@pytest.mark.parametrize("spec", [("a", "b"), *map(slow, [("a",), (("b", "a"),), ("a", None, "b")])], ids=str)
 def test_sharded_input(mesh, spec):
     expected, arrays = in_float64(with_gradients(their_loss), X, WEIGHT, LABELS), placed(mesh, *spec)
     assert_near(jax.jit(with_gradients(our_loss))(*arrays), expected)
@@ -32,6 +36,7 @@ def test_sharded_input(mesh, spec):
     assert_near(ops.rms_norm(*arrays[:2]), in_float64(rms_norm, X, WEIGHT))
 
 
+@pytest.mark.slow
 def test_rows_stay_where_they_are(mesh):
     def block(x, weight):
         y = ops.softmax(ops.rms_norm(x, weight), causal=True)
@@ -45,6 +50,7 @@ def test_rows_stay_where_they_are(mesh):
     np.testing.assert_array_equal(ops.dropout(x, seed=5)[0], dropped(X, 5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [("a", "b"), (None, "a", "b")], ids=str)
 def test_choices_do_not_depend_on_the_sharding(mesh, spec):
     def choose(x):
@@ -53,6 +59,7 @@ def test_choices_do_not_depend_on_the_sharding(mesh, spec):
     assert_near(jax.jit(choose)(placed(mesh, *spec)[0]), choose(X), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("setting", "value"), [("jax_enable_x64", True), ("jax_use_shardy_partitioner", False)])
 def test_other_settings(setting, value):
     arrays = placed(jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2), "a")
@@ -72,6 +79,7 @@ def test_a_program_with_no_arguments(mesh):
     assert_near(found, in_float64(rms_norm, X, WEIGHT))
 
 
+@pytest.mark.slow
 def test_vmap_over_a_sharded_axis(mesh):
     def program(loss):
         return jax.vmap(with_gradients(loss), (0, None, 0))
@@ -79,8 +87,8 @@ def test_vmap_over_a_sharded_axis(mesh):
     assert_near(jax.jit(program(our_loss))(*placed(mesh, "a")), in_float64(program(their_loss), X, WEIGHT, LABELS))
 
 
-@pytest.mark.parametrize("manual", [{"a", "b"}, {"a"}], ids=len)
-def test_shard_map_sums_the_gradient_of_a_shared_weight(mesh, manual):
+@pytest.mark.parametrize("manual", [{"a", "b"}, slow({"a"})], ids=len)
+def test_shard_map_sums_the_gradient_of_a_shared_weight(mesh, manual, request):
     @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P("a"), P(), P("a")), out_specs=P(), axis_names=manual)
     def loss(x, weight, labels):
         return jax.lax.pmean(our_loss(x, weight, labels), "a")
@@ -88,7 +96,7 @@ def test_shard_map_sums_the_gradient_of_a_shared_weight(mesh, manual):
     expected = in_float64(with_gradients(their_loss), X, WEIGHT, LABELS)
     with jax.set_mesh(mesh):
         assert_near(jax.jit(with_gradients(loss))(*placed(mesh, "a")), expected)
-        if len(manual) == 2:
+        if len(manual) == 2 and request.config.getoption("--slow"):  # without jit, each operation is compiled
             assert_near(with_gradients(loss)(*placed(mesh, "a")), expected)
 
 

@@ -34,7 +34,7 @@ def shapes_for(op, request):
     return [(shape, axis) for shape, axis in shapes if takes_axis(op, shape, axis)]
 
 
-@pytest.mark.parametrize("op", every_op(registry.OPS))
+@pytest.mark.parametrize("op", every_op())
 def test_jit_agrees_with_the_reference_and_has_the_eager_bits(op, request):
     for shape, axis in shapes_for(op, request):
         call = Called(op, shape, axis)
@@ -45,7 +45,7 @@ def test_jit_agrees_with_the_reference_and_has_the_eager_bits(op, request):
             np.testing.assert_array_equal(found, expected, strict=True)
 
 
-@pytest.mark.parametrize("op", every_op(("softmax_dropout_grad", "cross_entropy_and_grad", "layer_norm_grad", "rope")))
+@pytest.mark.parametrize("op", every_op(("rope",)))
 def test_vmap_over_any_arrays_is_a_loop(op, request):
     is_thorough = request.config.getoption("--slow")
     for shape, axis in [*shapes_for(op, request), *[((70,), -1)] * is_thorough]:
@@ -60,9 +60,7 @@ def test_vmap_over_any_arrays_is_a_loop(op, request):
             assert_near(found, [np.stack(column) for column in zip(*(call(*arrays) for arrays in each), strict=True)])
 
 
-DIFFERENTIABLE = [
-    one for one in every_op(("softmax", "sum", "rms_norm", "token_logprobs")) if registry.OPS[one.values[0]].gradient
-]
+DIFFERENTIABLE = [one for one in every_op(("softmax", "sum")) if registry.OPS[one.values[0]].gradient]
 
 
 @pytest.mark.parametrize("op", DIFFERENTIABLE)

@@ -162,7 +162,9 @@ def test_a_seed_on_the_host_keeps_all_its_bits(seed):
     assert_array_equal(ops.dropout_grad(jnp.asarray(X), mask), y)
 
 
-@pytest.mark.parametrize("shape", [(), (5,), (4, 3), (70,), (3, 197)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5,), (3, 197), *(pytest.param(one, marks=pytest.mark.slow) for one in [(), (4, 3), (70,)])], ids=str
+)
 def test_vmap_draws_each_example_as_a_call_of_its_own(shape):
     x, keys = normal(37, *shape), jax.vmap(jax.random.key)(jnp.arange(37))
     drop = jax.jit(jax.vmap(lambda x, key: ops.dropout(x, seed=key)[0]))
