@@ -169,9 +169,9 @@ for _op in (DROPOUT, DROPOUT_GRAD, SOFTMAX_DROPOUT, SOFTMAX_DROPOUT_GRAD):
     _op.default_scalars = (0,)  # the offset
 
 # What they are outside training.
-_COPY_GRAD = Op("dropout_grad", _copy, kernel=INTERNAL, arrays=("dy",))
-_COPY_GRAD.gradient = Gradient(_COPY_GRAD)
-_COPY = Op("dropout", _copy, Gradient(_COPY_GRAD), kernel=INTERNAL)
+COPY_GRAD = Op("dropout_grad", _copy, kernel=INTERNAL, arrays=("dy",))
+COPY_GRAD.gradient = Gradient(COPY_GRAD)
+_COPY = Op("dropout", _copy, Gradient(COPY_GRAD), kernel=INTERNAL)
 _SOFTMAX_ALONE = replace(SOFTMAX, name="softmax_dropout", kernel=SOFTMAX.name)
 
 
@@ -231,7 +231,7 @@ def dropout_grad(
     array([6., 0., 6., 6., 6., 6.])
     """
     backend = masks.check_for_gradient("dropout_grad", mask, "dy", dy, backend)
-    return _apply(DROPOUT_GRAD, _COPY_GRAD, dy, mask, device, backend, out, dtype)
+    return _apply(DROPOUT_GRAD, COPY_GRAD, dy, mask, device, backend, out, dtype)
 
 
 @SOFTMAX_DROPOUT.public

@@ -21,15 +21,16 @@ from polyops.core.shapes import Shape, contiguous_strides
 from polyops.dispatch import cache, planning
 from polyops.dispatch.op import Call, Plan
 from polyops.torch import _autograd, _internals
-from polyops.torch._internals import is_intercepted, is_zero_tensor
+from polyops.torch._internals import PLAIN_TYPES, is_watched, is_zero_tensor
+from polyops.torch._operands import torch_dtype
 from polyops.torch._refusals import refuse_interception
 
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _is_inference_mode = torch.is_grad_enabled, torch.is_inference_mode_enabled
 _HUGE_PAGES_FROM = 1 << 22  # bytes, as in NumPy: fresh memory then takes far fewer page faults
 
 
 def _signature(tensor: Any) -> Hashable:
-    if is_intercepted(tensor):
+    if type(tensor) not in PLAIN_TYPES or is_watched():
         refuse_interception(tensor)
     try:
         strides = tensor.stride()
@@ -48,15 +49,11 @@ def _signature(tensor: Any) -> Hashable:
         strides,
         tensor.dtype,
         tensor.device,
-        tensor.requires_grad and _is_grad_enabled(),
+        tensor.requires_grad and _is_grad_enabled() and not _is_inference_mode(),
         tensor.is_neg(),
         has_memory,
         address % 16 == 0,
     )
-
-
-def torch_dtype(dtype: np.dtype) -> Any:
-    return getattr(torch, dtypes.name_of(dtype))
 
 
 class _TensorBlock(host_memory.Block):
@@ -144,7 +141,7 @@ class TorchTensors(Library):
         return functools.partial(_internals.current_stream, torch.device(device).index)
 
     def to_host(self, array: Any) -> np.ndarray:
-        if is_intercepted(array):
+        if type(array) not in PLAIN_TYPES or is_watched():
             refuse_interception(array)
         if array.dtype == torch.bfloat16:
             return self.to_host(array.detach().view(torch.int16)).view(dtypes.to_numpy(dtypes.BFLOAT16))
@@ -202,12 +199,13 @@ class _OutOfMemory(AllocationError, torch.OutOfMemoryError):
     """Training loops catch PyTorch's own class to retry with a smaller batch."""
 
 
-# The first three also cover a backward pass, and the call that is under way while this module is imported.
+# The first four also cover a backward pass, and the call that is under way while this module is imported.
 _function: Any
 for _function in (
     cache.dispatch,
     planning.Planner.plan,
     host_memory.lend,
+    _autograd.Polyops.backward,
     *(op.function for op in registry.OPS.values()),
 ):
     _internals.hide_from_compiler(_function)

@@ -12,14 +12,31 @@ from polyops.core.errors import ArgumentError
 from polyops.core.launches import picker
 from polyops.core.symbolic import per_shape
 from polyops.dispatch.cache import dispatching
-from polyops.dispatch.op import Arrays, Call, Op, Plan
+from polyops.dispatch.op import Arrays, Call, Plan
 from polyops.dispatch.planning import infos_of
+from polyops.torch._composite_gradients import composite_gradients
 from polyops.torch._internals import quick_apply
-from polyops.torch._refusals import lost_gradient, out_error, refuse_create_graph
+from polyops.torch._refusals import lost_gradient, out_error, sharded_backward_error
+from polyops.torch._serving import kernels_serve
 
 
 def records_gradient(array: Any) -> bool:
-    return isinstance(array, Tensor) and array.requires_grad and torch.is_grad_enabled()
+    if not (isinstance(array, Tensor) and array.requires_grad and torch.is_grad_enabled()):
+        return False
+    # Inference mode records nothing, even within `enable_grad`. The compiler cannot ask for it.
+    return torch.compiler.is_dynamo_compiling() or not torch.is_inference_mode_enabled()
+
+
+def refuse_lost_gradients(op: str, names: Sequence[str], values: Sequence[Any]) -> None:
+    """For arguments that get no gradient."""
+    for name, value in zip(names, values, strict=True):
+        if records_gradient(value):
+            raise lost_gradient(op, name)
+
+
+def kernels_serve_backward(upstream: Arrays) -> bool:
+    """In a backward pass, grad mode is on only under `create_graph=True`."""
+    return not torch.is_grad_enabled() and kernels_serve(*upstream)
 
 
 def check_differentiable(call: Call, arrays: Arrays) -> None:
@@ -55,33 +72,37 @@ def shared_out(results: Any, gradients: Sequence[int]) -> list[Tensor]:
 class Recording(NamedTuple):
     """How one kind of call runs, and how its gradient does."""
 
-    op: Op
+    call: Call
     forward: Plan
     backward: Plan
     only_tensors: bool
     overwrites: bool  # the gradient takes the first array's memory
+    is_sharded: bool
+    tracked: list[int]  # the arrays that require grad
     wanted: str
-    gradients: tuple[int, ...]  # for each array that requires grad, which of the backward call's results is its own
+    gradients: tuple[int, ...]  # for each of those, which of the backward call's results is its own
 
 
 def record(
-    call: Call, arrays: Arrays, forward: Plan, backward: Callable[[Call], Plan], overwrites: bool = False
+    call: Call,
+    arrays: Arrays,
+    forward: Plan,
+    backward: Callable[[Call], Plan],
+    overwrites: bool = False,
+    is_sharded: bool = False,
 ) -> Plan:
     """`forward` as a node of the graph. `backward` plans the call of its gradient."""
     tracked = [position for position in call.op.backward.differentiable if records_gradient(arrays[position])] or [0]
     wanted, gradients = call.op.backward.wanted(tracked)
-    gradient = call.op.backward.call(
-        call._replace(options=copy.deepcopy(call.options)), wanted
-    )  # an axis may be a list
+    call = call._replace(options=copy.deepcopy(call.options))  # an axis may be a list
     only_tensors = all(array is None or isinstance(array, Tensor) for array in arrays)
-    return _as_node(
-        Recording(call.op, forward, backward(gradient), only_tensors, overwrites, wanted, gradients), tracked
-    )
+    plans = forward, backward(call.op.backward.call(call, wanted))
+    return _as_node(Recording(call, *plans, only_tensors, overwrites, is_sharded, tracked, wanted, gradients))
 
 
 @per_shape
-def _as_node(recording: Recording, tracked: list[int]) -> Plan:
-    pick = picker(tracked)
+def _as_node(recording: Recording) -> Plan:
+    pick = picker(recording.tracked)
     return lambda arrays, out, scalars: _apply((recording, arrays, scalars), *pick(arrays))
 
 
@@ -89,7 +110,7 @@ class Polyops(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Recording, Arrays, Arrays], x: Tensor, *others: Tensor) -> Any:
         recording, arrays, scalars = call
-        ctx.call, backward = (recording, scalars), recording.op.backward
+        ctx.call, backward = (recording, scalars), recording.call.op.backward
         results = recording.forward(arrays, None, scalars)
         if not backward.gradient.reads_input:
             arrays = (x.new_empty_strided(x.shape, (0,) * x.ndim), *arrays[1:])
@@ -107,12 +128,13 @@ class Polyops(torch.autograd.Function):
         recording, scalars = ctx.call
         if upstream[0] is None and all(one is None for one in upstream):
             return None, *(None for _ in recording.gradients)
-        refuse_create_graph(recording.op)
         kept = ctx.saved_tensors if recording.only_tensors else saved(ctx)
-        arrays = recording.op.backward.arrays(kept, upstream, zero_like)
+        arrays = recording.call.op.backward.arrays(kept, upstream, zero_like)
+        if not kernels_serve_backward(upstream):
+            if recording.is_sharded:
+                raise sharded_backward_error(recording.call.op.name)
+            return None, *composite_gradients(recording.call, arrays, recording.tracked, scalars)
         results = recording.backward(arrays, arrays[0].detach() if recording.overwrites else None, scalars)
-        if len(recording.gradients) == 1 and type(results) is not tuple:
-            return None, results
         return None, *shared_out(results, recording.gradients)
 
 

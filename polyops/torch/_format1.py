@@ -10,6 +10,7 @@ from polyops.ops._dropout import DROPOUT
 from polyops.ops._logsumexp import LOGSUMEXP
 from polyops.ops._softmax import SOFTMAX
 from polyops.ops._token_logprobs import TOKEN_LOGPROBS
+from polyops.torch._operands import listed
 from polyops.torch._operators import run
 
 _library = torch.library.Library("polyops", "FRAGMENT")
@@ -53,5 +54,4 @@ def cross_entropy(
 def token_logprobs(
     logits: Tensor, ids: Tensor, temperature: float, ignore_index: int, return_entropy: bool
 ) -> list[Tensor]:
-    results = run(TOKEN_LOGPROBS, (logits, ids, None), (temperature, None, ignore_index, return_entropy, None))
-    return list(results) if return_entropy else [results]
+    return listed(run(TOKEN_LOGPROBS, (logits, ids, None), (temperature, None, ignore_index, return_entropy, None)))

@@ -13,6 +13,7 @@ from polyops.core import registry
 from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call
+from polyops.torch._operands import listed
 from polyops.torch._operators import empty_results, keep_for_backward, run_backward
 
 _TENSOR, _FLOAT = b"tensor", b"float"  # in the text, in place of the arguments that the operators take
@@ -66,17 +67,13 @@ def _bound(text: str, tensors: list[Tensor], floats: list[float], dtype: Any) ->
     return variant, Call(variant.op, (*options, dtype), device, backend), arrays
 
 
-def _listed(results: Any) -> list[Tensor]:
-    return list(results) if isinstance(results, tuple) else [results]
-
-
 @torch.library.custom_op(
     "polyops::fused",
     mutates_args=(),
     schema="(str text, Tensor[] tensors, float[] floats, ScalarType? dtype) -> Tensor[]",
 )
 def _forward(text: str, tensors: list[Tensor], floats: list[float], dtype: Any) -> list[Tensor]:
-    return _listed(dispatch(*_bound(text, tensors, floats, dtype)[1:]))
+    return listed(dispatch(*_bound(text, tensors, floats, dtype)[1:]))
 
 
 @_forward.register_fake
@@ -100,7 +97,7 @@ def _gradient_call(
     schema="(str text, Tensor[] tensors, float[] floats, Tensor?[] upstream, str wanted) -> Tensor[]",
 )
 def _backward(*arguments: Any) -> list[Tensor]:
-    return _listed(dispatch(*_gradient_call(*arguments)))
+    return listed(dispatch(*_gradient_call(*arguments)))
 
 
 _backward.register_fake(lambda *arguments: empty_results(*_gradient_call(*arguments)))

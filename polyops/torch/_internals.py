@@ -1,9 +1,11 @@
 """Every private function of PyTorch's that polyops calls. Their public twins are missing, or slower than a small op."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 
 from polyops.core.errors import BackendError
 from polyops.dispatch.op import Function
@@ -18,7 +20,7 @@ if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
 _C = torch._C
 _guards, _eval_frame, _Mode = _C._dynamo.guards, _C._dynamo.eval_frame, _C._TorchDispatchModeKey
 _forward_ad = torch.autograd.forward_ad
-_mode_count, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
+mode_count, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 _has_function_mode = _C._is_torch_function_mode_enabled
 _TRACING_MODES = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
@@ -29,21 +31,25 @@ current_device: Any = getattr(_C, "_cuda_getDevice", None)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 storage_address, storage_use_count = _C._storage_address, _C._storage_Use_Count
 without_dispatch_modes = _C._DisableTorchDispatch
-is_transforming = _C._are_functorch_transforms_active
+_is_transforming = _C._are_functorch_transforms_active
+without_transforms = pyfunctorch.temporarily_clear_interpreter_stack
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor
 has_storage = _C._has_storage
+suggest_memory_format = torch._prims_common.suggest_memory_format
+Ints: Any = torch._jit_internal.BroadcastingList1[int]  # TorchScript's annotation for an int or a sequence of them
 is_zero_tensor = torch.Tensor._is_zerotensor
 FakeTensor = torch._subclasses.FakeTensor
 EXTENSION_PATH = _C.__file__  # the shared object that links all the rest of PyTorch
 
 
-def is_intercepted(tensor: Any) -> bool:
-    """Whether a subclass, mode, transform or tracer may want to see what is done with this tensor."""
+def is_watched() -> bool:
+    """Whether a mode, transform or tracer may want to see what is done with plain tensors."""
     return (
-        type(tensor) not in PLAIN_TYPES
-        or _mode_count() > 0
-        or is_transforming()
+        mode_count() > 0
+        or _is_transforming()
         or _forward_ad._current_level >= 0
         or _is_jit_tracing()
+        or _has_function_mode()
     )
 
 
@@ -51,13 +57,22 @@ def is_tracing() -> bool:
     """Whether this call is being recorded, to be run again without its Python code."""
     return (
         _is_jit_tracing()
-        or (_mode_count() > 0 and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
-        or (_has_function_mode() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0)
+        or (mode_count() > 0 and any(map(_C._get_dispatch_mode, _TRACING_MODES)))
+        or torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
     )
 
 
-def has_tangent(tensor: Any) -> bool:
-    return _forward_ad._current_level >= 0 and _forward_ad.unpack_dual(tensor).tangent is not None
+def is_exporting() -> bool:
+    """Under torch.compile, the public function of some versions is always true."""
+    return torch.compiler._is_exporting_flag
+
+
+def is_transformed(tensors: Sequence[Any]) -> bool:
+    """Whether torch.func is at work, or one of these tensors has a tangent."""
+    return _is_transforming() or (
+        _forward_ad._current_level >= 0
+        and any(one is not None and _forward_ad.unpack_dual(one).tangent is not None for one in tensors)
+    )
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -4,27 +4,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from polyops.arrays import library_of, moved
 from polyops.ops._cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_AND_GRAD
 from polyops.ops._kl_divergence import KL_DIVERGENCE, KL_DIVERGENCE_AND_GRAD
 from polyops.ops._token_logprobs import TOKEN_LOGPROBS, call_of
-from polyops.torch._arrays import LIBRARY
 from polyops.torch._linear_autograd import Linear, define_operator, run
+from polyops.torch._operands import as_tensor
+from polyops.torch._paths import as_node
 
 _CROSS_ENTROPY = Linear(CROSS_ENTROPY, CROSS_ENTROPY_AND_GRAD)
 _TOKEN_LOGPROBS = Linear(TOKEN_LOGPROBS, None)
 _KL_DIVERGENCE = Linear(KL_DIVERGENCE, KL_DIVERGENCE_AND_GRAD, head_count=2)
 for _linear in (_CROSS_ENTROPY, _TOKEN_LOGPROBS, _KL_DIVERGENCE):
     define_operator(_linear)
-
-
-def _tensor(array: Any) -> Any:
-    """A copy of another library's array, since PyTorch would not notice if that changed before backward."""
-    if array is None or isinstance(array, Tensor):
-        return array
-    array = library_of(array).direct(array)
-    return moved(array, LIBRARY, library_of(array).device(array)).clone()
 
 
 def _not_ignored(labels: Any, ignore_index: Any) -> Tensor | None:
@@ -59,8 +52,10 @@ def linear_cross_entropy(
     >>> polyops.torch.linear_cross_entropy(torch.ones(2, 5, 8), torch.zeros(4, 8), torch.zeros(2, 5).long())
     tensor(1.3863)
     """
-    target = _tensor(target)
-    tensors = (input, linear_weight, linear_bias, target, _tensor(weight), _not_ignored(target, ignore_index))
+    if isinstance(input, Proxy):
+        return as_node(linear_cross_entropy, locals())
+    target = as_tensor(target)
+    tensors = (input, linear_weight, linear_bias, target, as_tensor(weight), _not_ignored(target, ignore_index))
     options = (-1, ignore_index, label_smoothing, softcap, z_loss, reduction, None)
     return run(_CROSS_ENTROPY, tensors, options, max_bytes, group, class_offset)
 
@@ -85,8 +80,10 @@ def linear_token_logprobs(
     >>> polyops.torch.linear_token_logprobs(torch.ones(2, 8), torch.zeros(4, 8), torch.tensor([3, -100]))
     tensor([-1.3863,  0.0000])
     """
-    options, (_, *others) = call_of(None, ids := _tensor(ids), temperature, softcap, ignore_index, return_entropy)
-    tensors = (input, linear_weight, linear_bias, *map(_tensor, others), _not_ignored(ids, ignore_index))
+    if isinstance(input, Proxy):
+        return as_node(linear_token_logprobs, locals())
+    options, (_, *others) = call_of(None, ids := as_tensor(ids), temperature, softcap, ignore_index, return_entropy)
+    tensors = (input, linear_weight, linear_bias, *map(as_tensor, others), _not_ignored(ids, ignore_index))
     return run(_TOKEN_LOGPROBS, tensors, options, max_bytes, group, class_offset)
 
 
@@ -115,6 +112,8 @@ def linear_kl_divergence(
     >>> polyops.torch.linear_kl_divergence(*student, *teacher)
     tensor(0.1438)
     """
-    row_mask = _tensor(row_mask)
+    if isinstance(input, Proxy):
+        return as_node(linear_kl_divergence, locals())
+    row_mask = as_tensor(row_mask)
     tensors = (input, linear_weight, linear_bias, target_input, target_weight, target_bias, row_mask, row_mask)
     return run(_KL_DIVERGENCE, tensors, (-1, beta, temperature, softcap, target_softcap, reduction, None), max_bytes)

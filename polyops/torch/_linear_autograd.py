@@ -1,22 +1,29 @@
 """Checks a linear loss's heads, and records it: as a node of autograd's graph, or as an operator for a compiler."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from polyops.core import shapes
-from polyops.core.errors import ArgumentError, ArgumentTypeError, naming
+from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op, Options
 from polyops.ops._loss_totals import RESCALE
 from polyops.torch import _internals, _operators
-from polyops.torch._autograd import records_gradient
+from polyops.torch._autograd import kernels_serve_backward, records_gradient, refuse_lost_gradients
+from polyops.torch._composite_gradients import pulled_back
+from polyops.torch._composite_losses import composite_loss
+from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._linear_loop import Head, LinearLoss, Wanted
 from polyops.torch._losses import refuse_lone_offset
-from polyops.torch._refusals import lost_gradient, refuse_create_graph
+from polyops.torch._operands import plain, unlisted
+from polyops.torch._refusals import sharded_backward_error
+from polyops.torch._serving import COMPOSITE, KERNELS, path_of
 from polyops.torch._sharded import Shard
 
 _HEAD_NAMES = ("input", "linear_weight", "linear_bias", "target_input", "target_weight", "target_bias")
@@ -43,6 +50,16 @@ class Linear(NamedTuple):
     def loop(self, tensors: Arrays, settings: "_Settings", shard: Shard | None = None) -> LinearLoss:
         others, (dtype, max_bytes, options) = tensors[3 * self.head_count : -1], settings
         return LinearLoss(Call(self.op, options), self.heads(tensors), others, tensors[-1], dtype, max_bytes, shard)
+
+    def composite(self, settings: "_Settings", tensors: Arrays) -> Any:
+        """In PyTorch's own operations, from the whole logits."""
+        heads = [[one if one is None else one.to(settings.dtype) for one in head] for head in self.heads(tensors)]
+        arrays = (*[F.linear(*head) for head in heads], *tensors[3 * self.head_count : -1])
+        return composite_loss(self.op, arrays, settings.options)
+
+    def composite_gradients(self, settings: "_Settings", tensors: Arrays, wanted: Wanted, upstream: Arrays) -> Arrays:
+        tracked = list(itertools.compress(range(3), wanted))
+        return pulled_back(functools.partial(self.composite, settings), tensors, tracked, upstream)
 
 
 class _Settings(NamedTuple):
@@ -98,13 +115,16 @@ class PolyopsLinearLoss(torch.autograd.Function):
             loss, *ctx.early = loop.forward_and_backward(linear.fused, wanted)
             return loss
         results, ctx.found = loop.forward(wanted), loop.found
-        return results if len(results) > 1 else results[0]
+        return unlisted(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> Any:
         (linear, settings, shard, wanted, _), tensors = ctx.call, ctx.saved_tensors
-        refuse_create_graph(linear.op)
-        if early := ctx.early:  # they are given away, so a second backward pass computes its own
+        if not kernels_serve_backward(upstream):
+            if shard:
+                raise sharded_backward_error(linear.name)
+            gradients = list(linear.composite_gradients(settings, tensors, wanted, upstream))
+        elif early := ctx.early:  # they are given away, so a second backward pass computes its own
             ctx.early, ctx.found = None, []
             gradients = [dispatch(Call(RESCALE, ()), (one, *upstream), one) for one in early]
         else:
@@ -124,7 +144,7 @@ def define_operator(linear: Linear) -> None:
 
     def compute(*arguments: Any) -> list[Tensor]:
         tensors, settings, upstream, wanted, is_early = split(arguments)
-        with naming(linear.name):
+        with naming_as_pytorch(linear.name):
             loop = linear.loop(tensors, settings)
             if upstream:
                 results, gradients = [], list(loop.backward(upstream, wanted))
@@ -145,15 +165,17 @@ def define_operator(linear: Linear) -> None:
 
     def keep(ctx: Any, inputs: Arrays, output: list[Tensor]) -> None:
         tensors, ctx.settings, _, ctx.wanted, ctx.is_early = split(inputs)
-        ctx.save_for_backward(*(output[1:] if ctx.is_early else tensors))
+        ctx.save_for_backward(*tensors, *(output[1:] if ctx.is_early else ()))
 
     def differentiate(ctx: Any, upstream: list[Tensor]) -> Any:
-        refuse_create_graph(linear.op)
-        dtype, max_bytes, options = ctx.settings
-        if ctx.is_early:
-            gradients = [(one.to(upstream[0].dtype) * upstream[0]).to(one.dtype) for one in ctx.saved_tensors]
+        (dtype, max_bytes, options), saved = ctx.settings, ctx.saved_tensors
+        tensors, early = saved[:count], saved[count:]
+        if not _operators.serve_backward(upstream):
+            gradients = list(linear.composite_gradients(ctx.settings, tensors, ctx.wanted, tuple(upstream)))
+        elif early:
+            gradients = [(one.to(upstream[0].dtype) * upstream[0]).to(one.dtype) for one in early]
         else:
-            gradients = operator(*ctx.saved_tensors, upstream, ctx.wanted, False, dtype, max_bytes, *options)
+            gradients = operator(*tensors, upstream, ctx.wanted, False, dtype, max_bytes, *options)
         return *_spread(gradients, ctx.wanted, count), [], None, None, None, None, *(None for _ in options)
 
     parameters = [f"Tensor? {name}" for name in linear.tensor_names]
@@ -166,33 +188,33 @@ def define_operator(linear: Linear) -> None:
 def run(
     linear: Linear, tensors: Arrays, options: Options, max_bytes: Any, group: Any = None, offset: Any = None
 ) -> Any:
-    as_operator = _operators.are_needed(linear.name, *tensors)
-    with naming(linear.name):
+    path = path_of(linear.name, *tensors)
+    with naming_as_pytorch(linear.name):
         heads = linear.heads(tensors)
         dtype, wanted = _logit_dtype(heads), [records_gradient(tensor) for tensor in tensors[:3]]
-        if max_bytes is not None and (max_bytes := shapes.as_integer(given := max_bytes)) is None:
+        if max_bytes is not None and (max_bytes := shapes.as_integer(given := plain(max_bytes))) is None:
             raise ArgumentTypeError(f"max_bytes must be a whole number or None, not {given!r}")
-    for name, value in zip((*linear.tensor_names[3:], *linear.op.options), (*tensors[3:], *options), strict=True):
-        if records_gradient(value):
-            raise lost_gradient(linear.name, name)
+    refuse_lost_gradients(linear.name, (*linear.tensor_names[3:], *linear.op.options), (*tensors[3:], *options))
+    settings = _Settings(dtype, max_bytes, options := plain(options))
     # The gradients can come with the loss if they wait only for one factor. In float16 they would underflow before
     # the loss scale is known.
     is_early = any(wanted) and linear.fused is not None and dtype != torch.float16 and group is None
     is_early = is_early and options[linear.op.options.index("reduction")] != "none"
     if group is None:
         refuse_lone_offset(linear.op, offset)
-    if group is not None or not as_operator:
-        return _eagerly(linear, tensors, _Settings(dtype, max_bytes, options), wanted, is_early, group, offset)
-    operator = getattr(torch.ops.polyops, linear.name).v2
-    results = operator(*tensors, [], wanted, is_early, dtype, max_bytes, *options)
-    return results[0] if is_early or len(results) == 1 else tuple(results)
+    if group is not None or path is KERNELS:
+        return _eagerly(linear, tensors, settings, wanted, is_early, group, offset)
+    if path is COMPOSITE:
+        return linear.composite(settings, tensors)
+    results = getattr(torch.ops.polyops, linear.name).v2(*tensors, [], wanted, is_early, dtype, max_bytes, *options)
+    return results[0] if is_early else unlisted(results)
 
 
 @_internals.hide_from_compiler
 def _eagerly(
     linear: Linear, tensors: Arrays, settings: _Settings, wanted: Wanted, is_early: bool, group: Any, offset: Any
 ) -> Any:
-    with naming(linear.name):
+    with naming_as_pytorch(linear.name):
         shard, weight = None, dict(zip(linear.tensor_names, tensors, strict=True)).get("weight")
         if group is not None:
             shard = Shard.of(Head(*tensors[:3]).stand_in(settings.dtype), -1, weight, group, offset)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,10 @@ from polyops.dispatch import launching
 from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op
 from polyops.dispatch.parts import in_steps
-from polyops.torch._arrays import torch_dtype
 from polyops.torch._class_range import ClassRange
 from polyops.torch._linear_chunks import ALIGNMENT, Chunks, Costs, chunks_for, padded
-from polyops.torch._sharded import Shard, beside
+from polyops.torch._operands import beside, listed, torch_dtype, unlisted
+from polyops.torch._sharded import Shard
 
 Rows = Any  # tokens, counted in C order: a slice, or a tensor of their numbers
 Wanted = Sequence[bool]  # which of the first head's input, weight and bias need a gradient
@@ -105,6 +106,7 @@ class LinearLoss:
         self.whole_range = replace(self.range, axis=len(self.tokens))
         self.given = (*(head.stand_in(dtype) for head in heads), *others)
         self.problem = call.op.problem(self.whole_range.infos(self.given), call.options)
+        self.tables = {operand.source for operand in self.problem.inputs if operand.role is Role.TABLE}
         self.arrays = (*self.given[: len(heads)], *(beside(heads[0].input, array) for array in others))
         skips = kept is not None and kept.is_cpu and not kept.all()
         self.kept = beside(heads[0].input, kept.flatten().nonzero()[:, 0]) if kept is not None and skips else None
@@ -115,8 +117,8 @@ class LinearLoss:
         """The loss's results. `wanted` is only checked, so that a later backward pass has room."""
         chunks = self._chunks(wanted)
         self._check_values()
-        results = self._in_steps(self.call, self.arrays, lambda call, arrays: self._losses(call, arrays, chunks))
-        return results if isinstance(results, tuple) else (results,)
+        losses = self._sharded_losses if self.shard else self._losses
+        return tuple(listed(self._in_steps(self.call, self.arrays, partial(losses, chunks))))
 
     def forward_and_backward(self, fused: Op, wanted: Wanted) -> Arrays:
         """A reduced loss, and its gradients for dy = 1, from one product less than the two passes take."""
@@ -164,13 +166,11 @@ class LinearLoss:
         ]
 
     def _tiles(
-        self, call: Call, arrays: Arrays, heads: list[Head], size: int, stride: int
+        self, arrays: Arrays, heads: list[Head], size: int, stride: int
     ) -> Iterator[tuple[Rows, Tensor, Arrays]]:
         """For each chunk: its rows, the first head's inputs, and its arrays. The next one overwrites its logits."""
-        inputs = call.op.problem(self.whole_range.infos(arrays), call.options).inputs
-        tables = {operand.source for operand in inputs if operand.role is Role.TABLE}
         is_per_token = [
-            array is not None and position not in tables and array.ndim >= len(self.tokens)
+            array is not None and position not in self.tables and array.ndim >= len(self.tokens)
             for position, array in enumerate(arrays)
         ]
         classes = len(heads[0].weight)
@@ -190,45 +190,47 @@ class LinearLoss:
             others = (_taken(array, self.tokens, rows) if is_cut else array for array, is_cut in pairs)
             yield rows, own[0], (*logits, *others)
 
-    def _store(self, totals: list[Tensor], rows: Rows, values: Arrays) -> None:
+    def _store(self, totals: list[Tensor], rows: Rows, values: Sequence[Tensor]) -> None:
         """Puts a chunk's values among those of all tokens. A token that is skipped has zeros."""
         totals[:] = totals or [v.new_zeros((math.prod(self.tokens), *v.shape[1:])) if v.ndim else v for v in values]
         for total, value in zip(totals, values, strict=True):
             if value.ndim:
                 total[rows] = value
 
-    def _row_results(self, call: Call, arrays: Arrays) -> list[Tensor]:
-        results = call.op.problem(self.whole_range.infos(arrays), call.options).results
-        dtypes = [torch_dtype(result.dtype) for result in results if result.role is Role.ROW]
-        return [self.heads[0].input.new_zeros(self.tokens, dtype=dtype) for dtype in dtypes]
+    def _row_results(self) -> list[Tensor]:
+        """Zeros for each token, in place of each of the loss's results."""
+        inputs = self.heads[0].input
+        return [inputs.new_zeros(self.tokens, dtype=torch_dtype(result.dtype)) for result in self.problem.results]
 
-    def _losses(self, call: Call, arrays: Arrays, chunks: Chunks) -> Any:
-        tiles = self._tiles(call, arrays, self._cast(), chunks.tokens, padded(self.classes))
-        results = self._sharded_losses(call, arrays, tiles) if self.shard else self._row_results(call, arrays)
-        for rows, _, own in tiles:
-            values = dispatch(call, own)
-            self._store([one.view(-1) for one in results], rows, values if isinstance(values, tuple) else (values,))
-        return tuple(results) if len(results) > 1 else results[0]
+    def _whole_rows(self, arrays: Arrays, chunks: Chunks) -> Iterator[tuple[Rows, Tensor, Arrays]]:
+        return self._tiles(arrays, self._cast(), chunks.tokens, padded(self.classes))
 
-    def _sharded_losses(self, call: Call, arrays: Arrays, tiles: Iterator[tuple[Rows, Tensor, Arrays]]) -> Arrays:
-        """Uses up the tiles. One collective follows them all, since ranks may cut their tokens differently."""
+    def _losses(self, chunks: Chunks, call: Call, arrays: Arrays) -> Any:
+        results = self._row_results()
+        for rows, _, own in self._whole_rows(arrays, chunks):
+            self._store([one.view(-1) for one in results], rows, listed(dispatch(call, own)))
+        return unlisted(results)
+
+    def _sharded_losses(self, chunks: Chunks, call: Call, arrays: Arrays) -> Any:
+        """One collective follows all the chunks, since ranks may cut their tokens differently."""
         assert self.shard
         totals: list[Tensor] = []
-        for rows, _, own in tiles:
+        for rows, _, own in self._whole_rows(arrays, chunks):
             self._store(totals, rows, self.range.partial(call, own))
         if not totals:  # every token is skipped, on every rank
-            return tuple(self._row_results(call, arrays))
+            return unlisted(self._row_results())
         results, found = self.shard.combine(call, arrays, tuple(one.view(*self.tokens, 1) for one in totals))
         self.shard.check_labels(self.problem, self.given[1], found[0])
         self.found = [found[0], *(one.view(-1, 1) for one in found[1:])]
-        return results
+        return unlisted(results)
 
     def _found_at(self, rows: Rows) -> Arrays:
         return tuple(one[rows] if one.ndim else one for one in self.found)
 
     def _gradients(self, call: Call, arrays: Arrays, wanted: Wanted) -> Any:
         """What the call gives, with a list of the head's gradients in place of that of the logits."""
-        (inputs, weight, _), chunks, losses = self.heads[0], self._chunks(wanted), self._row_results(call, arrays)
+        (inputs, weight, _), chunks = self.heads[0], self._chunks(wanted)
+        losses = [] if call.op is self.call.op.backward.gradient.op else self._row_results()
         wide = torch.promote_types(self.dtype, torch.float32)
         is_narrow = chunks.block_classes or (chunks.tokens >= self.count and weight.dtype == self.dtype)
         allocate = inputs.new_empty if self.count else inputs.new_zeros
@@ -250,7 +252,7 @@ class LinearLoss:
         self, call: Call, arrays: Arrays, chunks: Chunks, losses: list[Tensor], dinput: Any, dweight: Any, dbias: Any
     ) -> None:
         heads = self._cast()
-        tiles = self._tiles(call, arrays, heads, chunks.tokens, padded(self.classes))
+        tiles = self._tiles(arrays, heads, chunks.tokens, padded(self.classes))
         for number, (rows, inputs, own) in enumerate(tiles):
             dlogits = own[0]
             if self.shard:
@@ -278,7 +280,7 @@ class LinearLoss:
         heads, first = self._cast(block), self.range.start
         classes = replace(self.range, start=first + block.start, stop=first + block.stop)
         total = heads[0].weight.new_empty(heads[0].weight.shape, dtype=torch.float32)
-        tiles = self._tiles(call, arrays, heads, chunks.block_tokens, chunks.block_classes)
+        tiles = self._tiles(arrays, heads, chunks.block_tokens, chunks.block_classes)
         for number, (rows, inputs, own) in enumerate(tiles):
             _add_weight_gradient(total, classes.gradient(call, own, self._found_at(rows), own[0]), inputs, number == 0)
         return total

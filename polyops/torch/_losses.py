@@ -1,100 +1,85 @@
 """cross_entropy with PyTorch's signature, token_logprobs and kl_divergence."""
 
-import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
-from polyops.core.errors import ArgumentError
-from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op, Options
 from polyops.ops._cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_AND_GRAD
 from polyops.ops._kl_divergence import KL_DIVERGENCE, KL_DIVERGENCE_AND_GRAD
 from polyops.ops._token_logprobs import TOKEN_LOGPROBS, call_of
-from polyops.torch import _operators
-from polyops.torch._autograd import records_gradient
-from polyops.torch._functions import log_softmax, logsumexp
+from polyops.torch import _composite_losses
+from polyops.torch._autograd import records_gradient, refuse_lost_gradients
+from polyops.torch._errors import TorchArgumentError, not_floats
 from polyops.torch._overwriting import may_overwrite, overwriting
-from polyops.torch._refusals import lost_gradient
+from polyops.torch._paths import as_node, run, scripted_as
+from polyops.torch._serving import COMPOSITE, path_of
 from polyops.torch._sharded import sharded
 
 
 def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
-    reduction = "mean" if size_average is None or size_average else "sum"
-    reduction = reduction if reduce is None or reduce else "none"
-    if not torch.compiler.is_compiling():
-        message = f"cross_entropy: size_average and reduce are deprecated: pass reduction={reduction!r}"
+    reduction = "mean" if size_average is None or bool(size_average) else "sum"
+    reduction = reduction if reduce is None or bool(reduce) else "none"
+    if torch.jit.is_scripting() or not torch.compiler.is_compiling():
+        message = f"cross_entropy: size_average and reduce are deprecated: pass reduction='{reduction}'"
         warnings.warn(message, stacklevel=3)
     return reduction
 
 
 def refuse_lone_offset(op: Op, class_offset: int | None) -> None:
     if class_offset is not None:
-        raise ArgumentError(f"{op.name}: class_offset={class_offset!r} has no meaning without a group")
+        raise TorchArgumentError(f"{op.name}: class_offset={class_offset!r} has no meaning without a group")
 
 
-def _run(op: Op, arrays: Arrays, options: Options, as_operator: bool) -> Any:
-    return _operators.run(op, arrays, options) if as_operator else dispatch((op, options, None, None), arrays)
+def _run(path: str, op: Op, arrays: Arrays, options: Options, differentiable: int = 1) -> Any:
+    """Only the first few arrays are `differentiable`, on every path alike."""
+    if path is not COMPOSITE:
+        return run(path, op, arrays, options)
+    refuse_lost_gradients(op.name, (*op.arrays, *op.options)[differentiable:], (*arrays, *options)[differentiable:])
+    return _composite_losses.composite_loss(op, arrays, options)
 
 
-def _needs_separate_ops(logits: Tensor, target: Tensor, weight: Any) -> bool:
-    """The fused kernel has only the logits' gradient, computes in their precision, and needs a class."""
-    is_wider = target.dtype == torch.float64 and logits.dtype != torch.float64
-    return records_gradient(target) or records_gradient(weight) or is_wider or not logits.numel()
+def _kernel_takes(logits: Tensor, probabilities: Tensor | None, weight: Any) -> bool:
+    """It needs a class, has only the logits' gradient, and computes in their precision."""
+    if probabilities is None:
+        return logits.numel() != 0
+    is_wider = probabilities.dtype == torch.float64 and logits.dtype != torch.float64
+    return not (records_gradient(probabilities) or records_gradient(weight) or is_wider or logits.numel() == 0)
 
 
-def _check_separate_ops(logits: Tensor, target: Tensor, weight: Any, options: Options) -> None:
-    """The op's own validation is more than torch.compile can trace."""
-    axis, ignore_index, smoothing, softcap, z_loss, reduction, _ = options
-    for name, option in zip(CROSS_ENTROPY.options, options, strict=True):
-        if records_gradient(option):
-            raise lost_gradient("cross_entropy", name)
-    if target.shape != logits.shape or not logits.ndim:
-        fault = (
-            f"a target of dtype {target.dtype} holds probabilities and must have the input's shape "
-            f"{tuple(logits.shape)}, with a class dimension, not {tuple(target.shape)}"
-        )
-    elif weight is not None and weight.shape != (logits.shape[axis],):
-        fault = f"weight has shape {tuple(weight.shape)}, but must have shape {(logits.shape[axis],)}"
-    elif ignore_index >= 0:
-        fault = f"ignore_index={ignore_index} has no meaning when the target holds probabilities"
-    elif not 0 <= smoothing <= 1:
-        fault = f"label_smoothing must be between 0 and 1, not {smoothing!r}"
-    elif softcap is not None and not 0 < softcap < math.inf:
-        fault = f"softcap must be finite and positive, not {softcap!r}"
-    elif not 0 <= z_loss < math.inf:
-        fault = f"z_loss must be finite and not negative, not {z_loss!r}"
-    elif reduction not in ("mean", "sum", "none"):
-        fault = f"reduction must be one of 'mean', 'sum', 'none', not {reduction!r}"
-    else:
-        return
-    raise ArgumentError(f"cross_entropy: {fault}")
+def _of_one_row(target: Tensor) -> Tensor:
+    """Its label may have the shape (1,)."""
+    return target.squeeze(0) if target.dim() == 1 and not target.is_floating_point() else target
 
 
-def _from_separate_ops(logits: Tensor, target: Tensor, weight: Any, options: Options) -> Tensor:
-    axis, _, smoothing, softcap, z_loss, reduction, _ = options
-    compute = torch.promote_types(logits.dtype, torch.float32)
-    if softcap is not None or z_loss:  # so that the gradient is rounded once
-        logits = logits.to(compute)
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    logp = log_softmax(logits, axis, dtype=compute)
-    target = target.to(torch.promote_types(target.dtype, compute))
-    if smoothing:
-        target = target * (1 - smoothing) + smoothing / logits.shape[axis]
-    if weight is not None:
-        target = target * weight.reshape(-1, *(1,) * (logits.ndim - 1 - axis))
-    # A class that is impossible and not wanted adds 0, where the plain product is NaN.
-    losses = -(target * logp.masked_fill(logp.isneginf() & (target == 0), 0)).sum(axis)
-    if z_loss:
-        losses = losses + z_loss * logsumexp(logits, axis).square()
-    if reduction == "none":
-        return losses
-    return losses.sum() / max(losses.numel(), 1) if reduction == "mean" else losses.sum()
+def _scripted_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    overwrite_logits: bool = False,
+    group: None = None,
+    class_offset: None = None,
+) -> Tensor:
+    """TorchScript allows no default for a keyword-only parameter."""
+    if size_average is not None or reduce is not None:
+        reduction = _legacy_reduction(size_average, reduce)
+    target, axis = (target, 1) if input.dim() > 1 else (_of_one_row(target), 0)
+    return _composite_losses.cross_entropy(
+        input, target, weight, axis, ignore_index, label_smoothing, softcap, z_loss, reduction
+    )
 
 
+@scripted_as(_scripted_cross_entropy)
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -127,24 +112,29 @@ def cross_entropy(
     >>> polyops.torch.cross_entropy(torch.tensor([[1.0, 3.0]]).log(), torch.tensor([1]))
     tensor(0.2877)
     """
-    as_operator = _operators.are_needed("cross_entropy", input, target, weight)
+    if isinstance(input, Proxy):
+        return as_node(cross_entropy, locals())
+    path = path_of("cross_entropy", input, target, weight)
+    if not input.is_floating_point():
+        raise not_floats("cross_entropy", "input", input.dtype)
     if size_average is not None or reduce is not None:
         reduction = _legacy_reduction(size_average, reduce)
-    axis = 1 if input.ndim > 1 else 0
-    holds_probabilities = isinstance(target, Tensor) and target.is_floating_point()
-    overwrites = overwrite_logits is not False and may_overwrite(CROSS_ENTROPY, input, overwrite_logits, as_operator)
+    axis, is_tensor = 1 if input.ndim > 1 else 0, isinstance(target, Tensor)
+    if is_tensor and not axis:
+        target = _of_one_row(target)
+    holds_probabilities = is_tensor and target.is_floating_point()
+    if path is not COMPOSITE and not _kernel_takes(input, target if holds_probabilities else None, weight):
+        path = COMPOSITE
+    overwrites = overwrite_logits is not False and may_overwrite(CROSS_ENTROPY, input, overwrite_logits, path)
     arrays, options = (input, target, weight), (axis, ignore_index, label_smoothing, softcap, z_loss, reduction, None)
     if group is not None:
         if holds_probabilities:
-            raise ArgumentError(f"cross_entropy: with a group, target must hold indices, not {target.dtype}")
+            raise TorchArgumentError(f"cross_entropy: with a group, target must hold indices, not {target.dtype}")
         return sharded(CROSS_ENTROPY, arrays, options, axis, group, class_offset, overwrites)
     refuse_lone_offset(CROSS_ENTROPY, class_offset)
-    if holds_probabilities and _needs_separate_ops(input, target, weight):
-        _check_separate_ops(input, target, weight, options)
-        return _from_separate_ops(input, target, weight, options)
     if overwrites:
         return overwriting(Call(CROSS_ENTROPY, options), arrays, CROSS_ENTROPY_AND_GRAD, checks_labels=True)
-    return _run(CROSS_ENTROPY, arrays, options, as_operator)
+    return _run(path, CROSS_ENTROPY, arrays, options, 3 if holds_probabilities else 1)
 
 
 def token_logprobs(
@@ -169,12 +159,18 @@ def token_logprobs(
     >>> polyops.torch.token_logprobs(torch.zeros(2, 4), torch.tensor([3, -100]))
     tensor([-1.3863,  0.0000])
     """
-    as_operator = _operators.are_needed("token_logprobs", logits, temperature)
+    if isinstance(logits, Proxy):
+        return as_node(token_logprobs, locals())
     options, arrays = call_of(logits, ids, temperature, softcap, ignore_index, return_entropy)
+    path = path_of("token_logprobs", logits, ids, None if type(temperature) is float else temperature)
+    if not logits.is_floating_point():
+        raise not_floats("token_logprobs", "logits", logits.dtype)
     if group is not None:
         return sharded(TOKEN_LOGPROBS, arrays, options, -1, group, class_offset, False)
     refuse_lone_offset(TOKEN_LOGPROBS, class_offset)
-    return _run(TOKEN_LOGPROBS, arrays, options, as_operator)
+    if path is COMPOSITE and isinstance(temperature, Tensor) and not temperature.ndim:  # it may be batched
+        options, arrays = (1.0, *options[1:]), (logits, ids, temperature.expand(logits.shape[:-1]))
+    return _run(path, TOKEN_LOGPROBS, arrays, options)
 
 
 def kl_divergence(
@@ -203,9 +199,13 @@ def kl_divergence(
     >>> polyops.torch.kl_divergence(torch.tensor([[1.0, 3.0]]).log(), torch.zeros(1, 2))
     tensor(0.1438)
     """
-    as_operator = _operators.are_needed("kl_divergence", logits, target_logits)
+    if isinstance(logits, Proxy):
+        return as_node(kl_divergence, locals())
+    path = path_of("kl_divergence", logits, target_logits, row_mask)
+    if not logits.is_floating_point():
+        raise not_floats("kl_divergence", "logits", logits.dtype)
     arrays = (logits, target_logits, row_mask)
     options = (dim, beta, temperature, softcap, target_softcap, reduction, None)
-    if overwrite_logits is not False and may_overwrite(KL_DIVERGENCE, logits, overwrite_logits, as_operator):
+    if overwrite_logits is not False and may_overwrite(KL_DIVERGENCE, logits, overwrite_logits, path):
         return overwriting(Call(KL_DIVERGENCE, options), arrays, KL_DIVERGENCE_AND_GRAD)
-    return _run(KL_DIVERGENCE, arrays, options, as_operator)
+    return _run(path, KL_DIVERGENCE, arrays, options)

@@ -1,15 +1,24 @@
 """The functions as modules. Where PyTorch has the module, ours is a subclass of it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from polyops.torch._functions import dropout, log_softmax, logsumexp, softmax
 from polyops.torch._losses import cross_entropy, kl_divergence, token_logprobs
 
-# Past forward() and the two frames of Module.__call__.
-_CALLER = 6
+
+class _HoldingGroup(nn.Module):
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        """A process group cannot be copied, so the copy shares it."""
+        memo[id(self.group)] = self.group
+        memo[id(self)] = copied = copy.copy(self)
+        vars(copied).update(copy.deepcopy(vars(copied), memo))
+        return copied
 
 
 class Softmax(nn.Softmax):
@@ -21,7 +30,7 @@ class Softmax(nn.Softmax):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return softmax(input, self.dim, _CALLER)
+        return softmax(input, self.dim, _stacklevel=6)  # past this frame and the two of Module.__call__
 
 
 class LogSoftmax(nn.LogSoftmax):
@@ -33,7 +42,7 @@ class LogSoftmax(nn.LogSoftmax):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return log_softmax(input, self.dim, _CALLER)
+        return log_softmax(input, self.dim, _stacklevel=6)
 
 
 class LogSumExp(nn.Module):
@@ -63,11 +72,28 @@ class Dropout(nn.Dropout):
     tensor([0., 4.])
     """
 
+    __jit_unused_properties__ = ("for_fx",)
+
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting() and isinstance(input, Proxy):
+            return self._traced(input)
         return dropout(input, self.p, self.training, self.inplace)
 
+    @property
+    def for_fx(self) -> nn.Dropout:
+        """The module that a graph of torch.fx gets. A call of a function would not follow a later `eval()`."""
+        return nn.Dropout(self.p, self.inplace).train(self.training)
 
-class CrossEntropyLoss(nn.CrossEntropyLoss):
+    def _traced(self, input: Any) -> Any:
+        target = f"{input.tracer.path_of_module(self)}.for_fx".lstrip(".")
+        if not self.training:
+            return input.tracer.create_proxy("call_module", target, (input,), {})
+        factors = input.tracer.create_proxy("call_module", target, (torch.ones_like(input),), {})
+        result = torch.where(factors == 0, 0, input * factors)
+        return input.copy_(result) if self.inplace else result
+
+
+class CrossEntropyLoss(_HoldingGroup, nn.CrossEntropyLoss):
     """`cross_entropy` as a module, in place of `torch.nn.CrossEntropyLoss`.
 
     >>> import torch, polyops.torch
@@ -114,7 +140,7 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
         )
 
 
-class TokenLogprobs(nn.Module):
+class TokenLogprobs(_HoldingGroup):
     """`token_logprobs` as a module.
 
     >>> import torch, polyops.torch

@@ -1,34 +1,31 @@
 """rms_norm and layer_norm, and their modules, with PyTorch's signatures."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from polyops.core.errors import ArgumentError, ArgumentTypeError
-from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Op
 from polyops.ops._norms import LAYER_NORM, RMS_NORM
-from polyops.torch import _operators
+from polyops.torch import _composites
+from polyops.torch._errors import TorchArgumentError, not_floats
 from polyops.torch._functions import autocast_dtype
+from polyops.torch._internals import suggest_memory_format
+from polyops.torch._operands import plain
+from polyops.torch._paths import run, scripted_as
+from polyops.torch._serving import COMPOSITE, path_of
 
 
-def _norm(
-    op: Op, arrays: tuple[Any, ...], normalized_shape: Sequence[int], options: tuple[Any, ...], dtype: Any
-) -> Tensor:
-    """`options` are those between the op's axis and its dtype."""
-    x, shape = arrays[0], tuple(normalized_shape)
+def _axes(op: Op, x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:
+    shape = tuple(normalized_shape)
     if not x.is_floating_point():
-        raise ArgumentTypeError(f"{op.name}: the input has dtype {x.dtype}, but must hold floats")
-    if not shape or x.shape[-len(shape) :] != shape:
-        raise ArgumentError(f"{op.name}: the input has shape {tuple(x.shape)}, which does not end in {shape}")
-    axes = tuple(range(-len(shape), 0))
-    if _operators.are_needed(op.name, *arrays):
-        return _operators.run(op, arrays, (list(axes), *options, dtype))
-    return dispatch((op, (axes, *options, dtype), None, None), arrays)
+        raise not_floats(op.name, "input", x.dtype)
+    if not shape or (x.shape[-len(shape) :] != shape and x.shape[-len(shape) :] != plain(shape)):
+        raise TorchArgumentError(f"{op.name}: input has shape {tuple(x.shape)}, which does not end in {shape}")
+    return (-1,) if len(shape) == 1 else tuple(range(-len(shape), 0))
 
 
+@scripted_as(_composites.rms_norm)
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -40,11 +37,18 @@ def rms_norm(
     >>> polyops.torch.rms_norm(torch.tensor([1.0, -7.0]), (2,))
     tensor([ 0.2000, -1.4000])
     """
+    eps = eps if type(eps) is float else plain(eps)
+    # PyTorch allows an eps that the op refuses, such as a negative one.
+    if (path := path_of("rms_norm", input, weight)) is COMPOSITE or not (eps is None or eps >= 0):
+        return _composites.rms_norm(input, plain(normalized_shape), weight, eps)
     if eps is None:
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
-    return _norm(RMS_NORM, (input, weight, None), normalized_shape, (eps, 0.0), None)
+    y = run(path, RMS_NORM, (input, weight, None), (_axes(RMS_NORM, input, normalized_shape), eps, 0.0, None))
+    # On the CPU, PyTorch's result stays channels-last.
+    return y if input.is_cuda or input.is_contiguous() else y.contiguous(memory_format=suggest_memory_format(input))
 
 
+@scripted_as(_composites.layer_norm)
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -58,7 +62,11 @@ def layer_norm(
     >>> polyops.torch.layer_norm(torch.tensor([1000.0, 1004.0]), (2,))
     tensor([-1.0000,  1.0000])
     """
-    return _norm(LAYER_NORM, (input, weight, bias, None), normalized_shape, (eps,), autocast_dtype(input))
+    eps = eps if type(eps) is float else plain(eps)
+    if (path := path_of("layer_norm", input, weight, bias)) is COMPOSITE or not eps >= 0:
+        return _composites.layer_norm(input, plain(normalized_shape), weight, bias, eps)
+    options = _axes(LAYER_NORM, input, normalized_shape), eps, autocast_dtype(input)
+    return run(path, LAYER_NORM, (input, weight, bias, None), options)
 
 
 class RMSNorm(nn.RMSNorm):

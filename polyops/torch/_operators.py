@@ -1,25 +1,28 @@
-"""Each op as a PyTorch operator, `torch.ops.polyops.*`, for compilers, tracers and dispatch modes.
+"""Each op as a PyTorch operator, `torch.ops.polyops.*`, for torch.compile and dispatch modes.
 
 A call through the dispatcher costs microseconds, so ordinary eager calls skip it. Saved programs name an operator's
 overload and arguments, so those of `v2` are a stored format: a new argument needs a default.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from polyops.core import dtypes, registry
-from polyops.core.errors import ArgumentTypeError, naming
+from polyops.core.errors import naming
 from polyops.core.problem import ArrayInfo
 from polyops.core.shapes import Axis
 from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op, Options
-from polyops.torch._arrays import LIBRARY, torch_dtype
-from polyops.torch._autograd import records_gradient, shared_out, zero_like
-from polyops.torch._internals import is_intercepted
-from polyops.torch._refusals import lost_gradient, refuse_create_graph, refuse_transforms
+from polyops.torch import _internals
+from polyops.torch._arrays import LIBRARY
+from polyops.torch._autograd import refuse_lost_gradients, shared_out, zero_like
+from polyops.torch._composite_gradients import composite_gradients
+from polyops.torch._errors import naming_as_pytorch
+from polyops.torch._operands import as_tensor, listed, plain, torch_dtype, unlisted
+from polyops.torch._refusals import lost_gradient
 
 # By the annotation of an option of `infer`.
 _SCHEMA_TYPES = {
@@ -33,29 +36,16 @@ _SCHEMA_TYPES = {
 }
 
 
-def are_needed(op: str, tensor: Any, *others: Any) -> bool:
-    """Whether PyTorch must see this call as an operator."""
-    if not isinstance(tensor, Tensor):
-        raise ArgumentTypeError(
-            f"{op}: the input must be a tensor, not a {type(tensor).__name__}: polyops.ops takes other arrays"
-        )
-    if not (torch.compiler.is_compiling() or is_intercepted(tensor) or tensor.is_meta):
-        return False
-    with naming(op):
-        # A custom operator would drop a tangent in silence.
-        for one in (tensor, *others):
-            if isinstance(one, Tensor):
-                refuse_transforms(one)
-    return True
-
-
 def run(op: Op, arrays: Arrays, options: Options) -> Any:
     """What `dispatch` would give."""
-    for name, option in zip(op.options, options, strict=True):
-        if records_gradient(option):
-            raise lost_gradient(op.name, name)
-    results = getattr(torch.ops.polyops, op.name).v2(*arrays, *options)
-    return results[0] if len(results) == 1 else tuple(results)
+    refuse_lost_gradients(op.name, op.options, options)
+    return unlisted(getattr(torch.ops.polyops, op.name).v2(*map(as_tensor, arrays), *plain(options)))
+
+
+def serve_backward(upstream: Sequence[Tensor | None]) -> bool:
+    """Whether the gradient's operator can take these. Unlike a kernel, it can take a tracer's tensors."""
+    is_batched = any(one is not None and _internals.is_batched_gradient(one) for one in upstream)
+    return not (torch.is_grad_enabled() or is_batched or _internals.is_transformed(upstream))
 
 
 def _split(op: Op, arguments: Arrays) -> tuple[Call, Arrays]:
@@ -83,11 +73,13 @@ def keep_for_backward(ctx: Any, call: Call, arrays: Arrays, results: list[Tensor
 def run_backward(ctx: Any, upstream: list[Tensor], run_call: Callable[[Call, Arrays], Any]) -> list[Tensor | None]:
     """The gradient of each of the forward call's arrays, or None."""
     op = ctx.call.op
-    refuse_create_graph(op)
     wanted, positions = op.backward.wanted(ctx.tracked)
     arrays = op.backward.arrays(ctx.saved_tensors, tuple(upstream), zero_like)
-    results = run_call(op.backward.call(ctx.call, wanted), arrays)
-    gradients = dict(zip(ctx.tracked, shared_out(results, positions), strict=True))
+    if serve_backward(upstream):
+        found: Sequence[Tensor] = shared_out(run_call(op.backward.call(ctx.call, wanted), arrays), positions)
+    else:
+        found = composite_gradients(ctx.call, arrays, ctx.tracked, op.default_scalars)
+    gradients = dict(zip(ctx.tracked, found, strict=True))
     return [gradients.get(position) for position in range(len(op.arrays))]
 
 
@@ -102,8 +94,8 @@ def define(name: str, parameters: list[str], compute: Callable[..., list[Tensor]
 
 def _define(op: Op) -> None:
     def compute(*arguments: Any) -> list[Tensor]:
-        results = dispatch(*_split(op, arguments), None, op.default_scalars)
-        return list(results) if isinstance(results, tuple) else [results]
+        with naming_as_pytorch(op.name):
+            return listed(dispatch(*_split(op, arguments), None, op.default_scalars))
 
     def describe(*arguments: Any) -> list[Tensor]:
         return empty_results(*_split(op, arguments))

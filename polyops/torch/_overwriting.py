@@ -6,20 +6,21 @@ import torch
 from torch import Tensor
 
 from polyops.core import shapes
-from polyops.core.errors import naming
 from polyops.dispatch import checks
 from polyops.dispatch.cache import dispatch, dispatching
 from polyops.dispatch.op import Arrays, Call, Op
 from polyops.ops._loss_totals import RESCALE
 from polyops.torch import _internals
 from polyops.torch._autograd import check_differentiable, record, records_gradient
-from polyops.torch._refusals import refuse_create_graph
+from polyops.torch._errors import naming_as_pytorch
+from polyops.torch._refusals import no_second_derivatives
+from polyops.torch._serving import KERNELS, kernels_serve
 
 
-def may_overwrite(op: Op, logits: Tensor, overwrite_logits: Any, as_operator: bool) -> bool:
+def may_overwrite(op: Op, logits: Tensor, overwrite_logits: Any, path: str) -> bool:
     """Whether the user allows it, and any other node that needs the logits would then raise."""
-    with naming(op.name):
-        if not checks.flag("overwrite_logits", overwrite_logits) or as_operator or not records_gradient(logits):
+    with naming_as_pytorch(op.name):
+        if not checks.flag("overwrite_logits", overwrite_logits) or path is not KERNELS or not records_gradient(logits):
             return False
     # Under saved-tensor hooks, as in a checkpoint, PyTorch does not notice that a saved tensor has changed.
     return not (_internals.has_saved_tensor_hooks() or shapes.may_overlap_itself(logits.shape, logits.stride(), 1))
@@ -38,8 +39,11 @@ class PolyopsFusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        refuse_create_graph(ctx.op)
+        if torch.is_grad_enabled():  # the logits are gone
+            raise no_second_derivatives(ctx.op.name, "overwrite_logits=True")
         gradient = ctx.saved_tensors[0].detach()
+        if not kernels_serve(dy):
+            return gradient * dy, None, None, None
         if dy.is_cpu and dy.item() == 1:
             # Whoever receives it may write to it, so a second backward must raise in this case too.
             torch.autograd.graph.increment_version(gradient)
@@ -49,10 +53,11 @@ class PolyopsFusedLoss(torch.autograd.Function):
 
 def overwriting(call: Call, arrays: Arrays, and_grad: Op, **options: Any) -> Tensor:
     """`and_grad` gives the loss with its gradient. `options` are those in which it differs from a backward call."""
-    check_differentiable(call, arrays)
-    # A float16 gradient would underflow before its loss scale is known. A dy per row is seldom all ones,
-    # and applying it afterwards costs more than reading the logits again.
-    if call.option("reduction") == "none" or arrays[0].dtype == torch.float16:
-        return record(call, arrays, dispatching(call), dispatching, overwrites=True)(arrays, None, ())
-    fused = call.op.backward.call(call)._replace(op=and_grad).with_options(**options)
-    return PolyopsFusedLoss.apply(arrays[0], call.op, fused, arrays)
+    with naming_as_pytorch(call.op.name):
+        check_differentiable(call, arrays)
+        # A float16 gradient would underflow before its loss scale is known. A dy per row is seldom all ones,
+        # and applying it afterwards costs more than reading the logits again.
+        if call.option("reduction") == "none" or arrays[0].dtype == torch.float16:
+            return record(call, arrays, dispatching(call), dispatching, overwrites=True)(arrays, None, ())
+        fused = call.op.backward.call(call)._replace(op=and_grad).with_options(**options)
+        return PolyopsFusedLoss.apply(arrays[0], call.op, fused, arrays)

@@ -7,10 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from polyops.arrays import library_of, moved
+from polyops.arrays import library_of
 from polyops.core import shapes
 from polyops.core.dtypes import INT64
-from polyops.core.errors import ArgumentError, ArgumentTypeError, naming
+from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.core.problem import Problem
 from polyops.dispatch.op import Arrays, Call, Op, Options, Plan
 from polyops.dispatch.parts import in_steps
@@ -19,7 +19,9 @@ from polyops.ops._labels import class_axis
 from polyops.torch import _autograd
 from polyops.torch._arrays import LIBRARY
 from polyops.torch._class_range import ClassRange
+from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._internals import hide_from_compiler
+from polyops.torch._operands import beside, unlisted
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,6 @@ class Shard:
         return stops[-1] * fits
 
 
-def beside(logits: Tensor, array: Any) -> Any:
-    if array is None:
-        return None
-    tensor = moved(library_of(array).direct(array), LIBRARY, LIBRARY.device(logits))
-    # PyTorch would not notice if another library's array changed before backward.
-    return tensor if isinstance(array, Tensor) else tensor.clone()
-
-
 @hide_from_compiler
 def sharded(op: Op, given: Arrays, options: Options, axis: int, group: Any, class_offset: Any, overwrites: bool) -> Any:
     """A loss of logits, labels and other arrays, of which only the logits are sharded."""
@@ -109,7 +103,7 @@ def sharded(op: Op, given: Arrays, options: Options, axis: int, group: Any, clas
         def forward(arrays: Arrays, out: None, scalars: Arrays) -> Any:
             results, found[:] = shard.combine(rows, arrays, shard.range.partial(rows, arrays))
             shard.check_labels(problem, labels, found[0])
-            return results if len(results) > 1 else results[0]
+            return unlisted(results)
 
         return forward
 
@@ -119,10 +113,10 @@ def sharded(op: Op, given: Arrays, options: Options, axis: int, group: Any, clas
     def plan_backward(gradient: Call) -> Plan:
         return lambda arrays, *rest: in_steps(gradient, shard.range.infos(arrays), plan_epilogue)(arrays, *rest)
 
-    with naming(op.name):
+    with naming_as_pytorch(op.name):
         _autograd.check_differentiable(call, given)
         arrays, labels = (given[0], *(beside(given[0], array) for array in given[1:])), given[1]
         shard = Shard.of(arrays[0], axis, dict(zip(op.arrays, arrays, strict=True)).get("weight"), group, class_offset)
         infos = shard.range.infos(arrays)
         problem, forward = op.problem(infos, options), in_steps(call, infos, plan_forward)
-        return _autograd.record(call, arrays, forward, plan_backward, overwrites)(arrays, None, ())
+        return _autograd.record(call, arrays, forward, plan_backward, overwrites, is_sharded=True)(arrays, None, ())

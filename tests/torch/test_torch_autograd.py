@@ -73,14 +73,92 @@ def test_gradcheck_on_a_sample_call(op, device):
     assert torch.autograd.gradcheck(call, x.requires_grad_())
 
 
+def assert_differentiable_twice(call, *inputs):
+    """The recorded gradient is the kernel's, its own gradient is right, and both can be taken for a batch at once."""
+
+    def finite(*inputs):
+        results = call(*inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        return torch.cat([one.masked_fill(one.isinf(), 0).flatten() for one in results])
+
+    y = finite(*inputs)
+    dys = torch.randn(2, *y.shape, dtype=y.dtype, generator=torch.Generator().manual_seed(1)).to(y.device)
+
+    def gradients(dy, **keywords):
+        return torch.autograd.grad(y, inputs, dy, retain_graph=True, **keywords)
+
+    expected = [torch.stack(each) for each in zip(*map(gradients, dys), strict=True)]
+    recorded = [torch.stack(each) for each in zip(*(gradients(dy, create_graph=True) for dy in dys), strict=True)]
+    for found in (recorded, gradients(dys, is_grads_batched=True), torch.vmap(gradients)(dys)):
+        torch.testing.assert_close(list(found), expected, rtol=1e-10, atol=1e-13)
+    assert torch.autograd.gradgradcheck(finite, inputs, fast_mode=True)
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_second_derivatives_are_right_or_refused(name):
-    if name.startswith("dropout"):
-        assert torch.autograd.gradgradcheck(lambda x: CALLS[name](x) ** 2, leaf(3, 5))
-        return
-    result = CALLS[name](x := leaf(3, 5))
-    with pytest.raises(polyops.StateError, match="second derivatives"):
-        torch.autograd.grad(result[0].sum() if name == "token_entropy" else result.sum(), x, create_graph=True)
+def test_second_derivatives_and_batched_gradients(name, device):
+    assert_differentiable_twice(CALLS[name], leaf(3, 5, device=device))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: ops.rms_norm(x, x[0], residual=x.cos()),
+        lambda x: ops.layer_norm(x, x[:, 0], residual=x.cos(), axis=0)[1],
+        lambda x: ops.rope(x[:, :2], [0.6, 0.6], np.array([0.8, 0.8])),
+        lambda x: ops.logsumexp(x, 1, b=[1.0, 0.0, -0.2, 2.0, 3.0], return_sign=True),
+        lambda x: ops.logsumexp(x, 0, where=KEPT),
+        lambda x: ops.softmax(x.T, causal=True),
+        lambda x: ops.log_softmax(x, 0, where=KEPT),
+        lambda x: ops.softmax_dropout(x, 0.5, training=False, causal=True)[0],
+        lambda x: ops.max(x[0, 0]) * ops.sum(x[0, 1]) * ops.softmax(x[0, 2]),
+        lambda x: ops.cross_entropy(x.T, LABELS, 0, softcap=2.0, z_loss=0.1, reduction="sum"),
+        lambda x: ops.cross_entropy(x, np.ones((3, 5)) * KEPT, weight=np.arange(5.0), label_smoothing=0.2),
+        lambda x: ops.token_logprobs(x, LABELS, temperature=[0.5, 1.0, 2.0], return_entropy=True)[1],
+        lambda x: ops.kl_divergence(x, np.where(np.ones((3, 1)) * KEPT, 1.0, -np.inf), row_mask=KEPT[:3]),
+        lambda x: ops.kl_divergence(x, np.eye(3, 5), 0, beta=1.0, temperature=2.0, reduction="none"),
+        lambda x: ops.kl_divergence(x, np.where(np.eye(3, 5), -np.inf, 0), beta=0.3, softcap=2.0),
+    ],
+)
+def test_second_derivatives_with_other_options(call, device):
+    assert_differentiable_twice(call, leaf(3, 5, device=device))
+
+
+def _standardised(x, weight, /, *biases, power=1.5):
+    return (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) * abs(weight) ** power + biases[0], x.var(-1)
+
+
+def _halves(x, unused):
+    first, second = np.split(x, 2, axis=-1)
+    joined = np.concatenate([np.tanh(second), np.maximum(first, 0) * second], axis=-1)
+    return joined * x.max(-1, keepdims=True) / x.shape[-1]
+
+
+def _down_columns(x, scale):
+    z = np.where(~(x > 1), x * scale, np.log1p(np.square(x)))
+    return ops.softmax(z, 0) * np.expm1(z).sum(0) + ops.logsumexp(z, 0) * (x < 0).sum(0)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (_standardised, [(3, 5), (5,), (3, 1)]),
+        pytest.param(_halves, [(3, 1, 6), (2,)], marks=pytest.mark.slow),
+        pytest.param(_halves, [(3, 2), ()], marks=pytest.mark.slow),
+        pytest.param(_down_columns, [(4, 3), ()], marks=pytest.mark.slow),
+    ],
+)
+def test_second_derivatives_of_a_fused_function(function, shapes, device):
+    assert_differentiable_twice(polyops.fuse(function), *(leaf(*shape, device=device) for shape in shapes))
+
+
+@pytest.mark.slow
+def test_a_recorded_gradient_of_16_bit_floats_is_rounded_once(device):
+    x, weight = leaf(3, 64, device=device, dtype=torch.bfloat16), leaf(64, device=device, dtype=torch.float32)
+    dy = leaf(64, 3, device=device, dtype=torch.bfloat16).detach().T
+    found = torch.autograd.grad(ops.rms_norm(x, weight), (x, weight), dy, create_graph=True)
+    for gradient, expected in zip(found, reference.rms_norm_grad(wide(x), wide(dy), wide(weight)), strict=True):
+        assert_close(gradient.detach(), expected)
 
 
 def test_a_float32_result_gives_a_gradient_in_the_input_dtype(device):
@@ -148,6 +226,8 @@ def test_grad_mode_is_read_at_each_call():
         for mode, recorded in [(torch.enable_grad, True), (torch.no_grad, False), (torch.inference_mode, False)]:
             with mode():
                 assert call(x).requires_grad == recorded
+        with torch.inference_mode(), torch.enable_grad():
+            assert not call(x).requires_grad
 
 
 def test_a_bad_label_raises_after_a_good_call():
@@ -242,7 +322,6 @@ class Wrapper(torch.Tensor):
         (lambda call, x: call(torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, dtype=x.dtype)), "Wrapper"),
         (_freed, "no memory"),
         (lambda call, x: call(x.to_sparse()), "sparse"),
-        (lambda call, x: torch.autograd.functional.jacobian(call, x, vectorize=True), "batched"),
     ],
 )
 def test_a_tensor_that_kernels_cannot_read_is_refused(name, use, message):

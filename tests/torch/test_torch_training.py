@@ -187,19 +187,11 @@ def test_a_trace_holds_the_calls():
 
 
 def test_the_operators_drop_no_gradient():
-    from torch.utils.flop_counter import FlopCounterMode
-
     x, labels, weight = inputs(3, "cpu")
     with FlopCounterMode(display=False):  # any dispatch mode
+        assert torch.autograd.gradgradcheck(lambda x: ours(x, labels, weight), x, fast_mode=True)
         with pytest.raises(polyops.ArgumentError, match="weight requires grad"):
             P.cross_entropy(x, labels, weight.requires_grad_())
-        with pytest.raises(polyops.StateError, match="second derivatives"):
-            torch.autograd.grad(P.logsumexp(x, (0, 1)), x, create_graph=True)
-    forward_ad = torch.autograd.forward_ad
-    with forward_ad.dual_level(), pytest.raises(polyops.ArgumentTypeError, match=r"softmax: .*forward-mode"):
-        P.softmax(forward_ad.make_dual(x.detach(), x.detach()), 1)
-    with pytest.raises(polyops.ArgumentTypeError, match=r"softmax: torch\.func"):
-        torch.vmap(partial(P.softmax, dim=0))(x)
 
 
 @pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
