@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from polyops.torch._internals import Ints
+from polyops.torch._internals import BroadcastingList1
 
 
-def logsumexp(input: Tensor, dim: Ints, keepdim: bool = False) -> Tensor:
+def logsumexp(input: Tensor, dim: BroadcastingList1[int], keepdim: bool = False) -> Tensor:
     # A row of only -inf would have NaN for its derivatives.
     kept = input != -math.inf
     result = torch.logsumexp(input.masked_fill(kept.sum(dim, True) == 0, 0), dim, keepdim)
@@ -38,7 +38,9 @@ def _cast(parameter: Tensor | None, x: Tensor) -> Tensor | None:
     return None if parameter is None else parameter.to(x.dtype)
 
 
-def rms_norm(input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+def rms_norm(
+    input: Tensor, normalized_shape: BroadcastingList1[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
     if not _differs(weight, input):
         return F.rms_norm(input, normalized_shape, weight, eps)
     x = widened(input)
@@ -46,7 +48,11 @@ def rms_norm(input: Tensor, normalized_shape: Ints, weight: Tensor | None = None
 
 
 def layer_norm(
-    input: Tensor, normalized_shape: Ints, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    input: Tensor,
+    normalized_shape: BroadcastingList1[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor:
     if not (_differs(weight, input) or _differs(bias, input)):
         return F.layer_norm(input, normalized_shape, weight, bias, eps)

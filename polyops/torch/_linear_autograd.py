@@ -69,7 +69,7 @@ class _Settings(NamedTuple):
 
 
 def _logit_dtype(heads: Sequence[Head]) -> torch.dtype:
-    """That of `F.linear`, after checking what it would check."""
+    """That of `F.linear`, after checking dtypes and devices as it would."""
     first, dtypes = heads[0].input, set()
     named = dict(zip(_HEAD_NAMES, itertools.chain(*heads), strict=False))
     is_autocast = first.device.type != "meta" and torch.is_autocast_enabled(first.device.type)
@@ -85,6 +85,10 @@ def _logit_dtype(heads: Sequence[Head]) -> torch.dtype:
     if len(dtypes) > 1:
         found = ", ".join(f"{name} {tensor.dtype}" for name, tensor in named.items() if tensor is not None)
         raise ArgumentTypeError(f"the tensors of the matrix products must have one dtype, but have {found}")
+    return dtypes.pop()
+
+
+def _check_shapes(heads: Sequence[Head]) -> None:
     for number, (inputs, weight, bias) in enumerate(heads):
         input_name, weight_name, bias_name = _HEAD_NAMES[3 * number : 3 * number + 3]
         if weight.ndim != 2 or inputs.shape[-1:] != weight.shape[1:]:
@@ -94,7 +98,6 @@ def _logit_dtype(heads: Sequence[Head]) -> torch.dtype:
             )
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ArgumentError(f"{bias_name} has shape {tuple(bias.shape)}, but must have shape ({len(weight)},)")
-    return dtypes.pop()
 
 
 def _spread(gradients: Sequence[Tensor], wanted: Wanted, count: int) -> list[Tensor | None]:
@@ -192,6 +195,8 @@ def run(
     with naming_as_pytorch(linear.name):
         heads = linear.heads(tensors)
         dtype, wanted = _logit_dtype(heads), [records_gradient(tensor) for tensor in tensors[:3]]
+        if path is not COMPOSITE:  # there `F.linear` checks them, in a way that tracers can follow
+            _check_shapes(heads)
         if max_bytes is not None and (max_bytes := shapes.as_integer(given := plain(max_bytes))) is None:
             raise ArgumentTypeError(f"max_bytes must be a whole number or None, not {given!r}")
     refuse_lost_gradients(linear.name, (*linear.tensor_names[3:], *linear.op.options), (*tensors[3:], *options))

@@ -75,8 +75,9 @@ class Dropout(nn.Dropout):
     __jit_unused_properties__ = ("for_fx",)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and isinstance(input, Proxy):
-            return self._traced(input)
+        if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a test of this form
+            if isinstance(input, Proxy):
+                return self._traced(input)
         return dropout(input, self.p, self.training, self.inplace)
 
     @property

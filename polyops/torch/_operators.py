@@ -24,9 +24,10 @@ from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._operands import as_tensor, listed, plain, torch_dtype, unlisted
 from polyops.torch._refusals import lost_gradient
 
+_AXES = "int[1]?"
 # By the annotation of an option of `infer`.
 _SCHEMA_TYPES = {
-    Axis: "int[1]?",
+    Axis: _AXES,
     dtypes.DTypeLike: "ScalarType?",
     int: "int",
     float: "float",
@@ -34,12 +35,18 @@ _SCHEMA_TYPES = {
     bool: "bool",
     str: "str",
 }
+_OPTION_TYPES = {
+    name: [_SCHEMA_TYPES[one.annotation] for one in op.parameters[len(op.arrays) :]] for name, op in registry.OPS.items()
+}
 
 
 def run(op: Op, arrays: Arrays, options: Options) -> Any:
     """What `dispatch` would give."""
     refuse_lost_gradients(op.name, op.options, options)
-    return unlisted(getattr(torch.ops.polyops, op.name).v2(*map(as_tensor, arrays), *plain(options)))
+    # An int that the compiler has made a symbol does not stand for a list of one.
+    pairs = zip(_OPTION_TYPES[op.name], plain(options), strict=True)
+    given = [[option] if kind == _AXES and isinstance(option, int) else option for kind, option in pairs]
+    return unlisted(getattr(torch.ops.polyops, op.name).v2(*map(as_tensor, arrays), *given))
 
 
 def serve_backward(upstream: Sequence[Tensor | None]) -> bool:
@@ -84,7 +91,7 @@ def run_backward(ctx: Any, upstream: list[Tensor], run_call: Callable[[Call, Arr
 
 
 def option_parameters(op: Op) -> list[str]:
-    return [f"{_SCHEMA_TYPES[one.annotation]} {one.name}" for one in op.parameters[len(op.arrays) :]]
+    return [f"{kind} {name}" for kind, name in zip(_OPTION_TYPES[op.name], op.options, strict=True)]
 
 
 def define(name: str, parameters: list[str], compute: Callable[..., list[Tensor]]) -> Any:

@@ -3,6 +3,8 @@
 A test's body is a function of this module, which each rank of a group runs in a process of its own.
 """
 
+import contextlib
+import copy
 import datetime
 import itertools
 import math
@@ -290,6 +292,47 @@ def make_mistakes(device):
 
 def test_mistakes_show_on_every_rank(ranks):
     ranks.check(make_mistakes)
+
+
+def compare_dtensors(device, axis):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.parallel import loss_parallel
+
+    mesh = init_device_mesh(torch.device(device).type, (dist.get_world_size(),))
+    logits, labels, rng = example((12, 18), 1, torch.float64)
+    logits, labels, weight = (torch.as_tensor(one, device=device) for one in (logits, labels, rng.random(18)))
+    PF = polyops.torch
+    calls = [
+        lambda x, y: PF.cross_entropy(x, y),
+        lambda x, y: PF.cross_entropy(x, y, weight, label_smoothing=0.1, softcap=5.0, z_loss=0.01),
+        lambda x, y: PF.cross_entropy(x, y, reduction="none"),
+        lambda x, y: PF.cross_entropy(x, y * 0 - 100),
+        lambda x, y: PF.token_logprobs(x, y, return_entropy=True)[1],
+        lambda x, y: PF.kl_divergence(x, x.detach().cos()),
+        lambda x, y: PF.logsumexp(PF.dropout(x, 1e-12), 1),
+    ]
+    if axis == 0:
+        calls += [
+            lambda x, y: PF.softmax(x, 1),
+            lambda x, y: PF.layer_norm(x, (18,)),
+            lambda x, y: PF.rms_norm(x, (18,)),
+        ]
+    for call in calls:
+        whole, sharded = logits.clone().requires_grad_(), distribute_tensor(logits, mesh, [Shard(axis)])
+        (expected := call(whole, labels)).exp().sum().backward()
+        with loss_parallel() if axis else contextlib.nullcontext():
+            found = call(sharded.requires_grad_(), labels if axis else distribute_tensor(labels, mesh, [Shard(0)]))
+            found.exp().sum().backward()
+        torch.testing.assert_close((found.full_tensor(), sharded.grad.full_tensor()), (expected, whole.grad))
+    module = PF.CrossEntropyLoss(group=dist.group.WORLD)
+    assert copy.deepcopy(module).group is module.group
+
+
+@pytest.mark.parametrize("axis", [0, 1], ids=["rows", "classes"])
+def test_dtensors(ranks, axis):
+    if ranks.backend == "gloo" and ranks.device != "cpu":
+        pytest.skip("gloo lacks collectives that DTensor needs on a GPU")
+    ranks.check(compare_dtensors, axis)
 
 
 def step_without_waiting(device):
