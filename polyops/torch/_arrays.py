@@ -48,7 +48,7 @@ def _signature(tensor: Any) -> Hashable:
         tensor.shape,
         strides,
         tensor.dtype,
-        tensor.device,
+        "cpu" if tensor.is_cpu else tensor.get_device() if tensor.is_cuda else None,  # quicker to hash than a device
         tensor.requires_grad and _is_grad_enabled() and not _is_inference_mode(),
         tensor.is_neg(),
         has_memory,

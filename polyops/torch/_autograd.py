@@ -1,6 +1,7 @@
 """Records an eager call for autograd, as its op's `Gradient` says."""
 
 import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,16 +9,16 @@ import torch
 from torch import Tensor
 
 from polyops.arrays import library_of
-from polyops.core.errors import ArgumentError
-from polyops.core.launches import picker
+from polyops.core.errors import ArgumentError, PolyopsError
+from polyops.core.launches import Pick, picker
 from polyops.core.symbolic import per_shape
 from polyops.dispatch.cache import dispatching
-from polyops.dispatch.op import Arrays, Call, Plan
+from polyops.dispatch.op import Arrays, Call, Op, Plan
 from polyops.dispatch.planning import infos_of
 from polyops.torch._composite_gradients import composite_gradients
 from polyops.torch._internals import quick_apply
 from polyops.torch._refusals import lost_gradient, out_error, sharded_backward_error
-from polyops.torch._serving import kernels_serve
+from polyops.torch._serving import kernels_serve_backward
 
 
 def records_gradient(array: Any) -> bool:
@@ -32,11 +33,6 @@ def refuse_lost_gradients(op: str, names: Sequence[str], values: Sequence[Any]) 
     for name, value in zip(names, values, strict=True):
         if records_gradient(value):
             raise lost_gradient(op, name)
-
-
-def kernels_serve_backward(upstream: Arrays) -> bool:
-    """In a backward pass, grad mode is on only under `create_graph=True`."""
-    return not torch.is_grad_enabled() and kernels_serve(*upstream)
 
 
 def check_differentiable(call: Call, arrays: Arrays) -> None:
@@ -64,9 +60,24 @@ def zero_like(upstream: Arrays) -> Tensor:
     return next(one for one in upstream if one is not None).new_zeros(())
 
 
-def shared_out(results: Any, gradients: Sequence[int]) -> list[Tensor]:
+def shared_out(results: Any, gradients: Sequence[int]) -> Sequence[Tensor]:
     """Each array's gradient, from a backward call's result or tuple of them."""
-    return [results[position] for position in gradients] if type(results) is tuple else [results] * len(gradients)
+    return [results[position] for position in gradients] if type(results) is tuple else (results,) * len(gradients)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saving(op: Op, wanted: str) -> tuple[bool, Pick, Pick]:
+    """Whether backward reads the input, and `Backward.saved` worked out for a call with one result and with all.
+
+    Those two pick from the arrays, the results and None, in one tuple.
+    """
+    count, gradient = len(op.arrays), op.backward.gradient
+
+    def pick(results: int) -> Pick:
+        chosen = op.backward.saved(tuple(range(count)), tuple(range(count, count + results)), wanted)
+        return picker([-1 if position is None else position for position in chosen])
+
+    return gradient.reads_input, pick(1), pick(len(gradient.results))
 
 
 class Recording(NamedTuple):
@@ -78,8 +89,8 @@ class Recording(NamedTuple):
     only_tensors: bool
     overwrites: bool  # the gradient takes the first array's memory
     is_sharded: bool
+    saving: tuple[bool, Pick, Pick]
     tracked: list[int]  # the arrays that require grad
-    wanted: str
     gradients: tuple[int, ...]  # for each of those, which of the backward call's results is its own
 
 
@@ -96,8 +107,8 @@ def record(
     wanted, gradients = call.op.backward.wanted(tracked)
     call = call._replace(options=copy.deepcopy(call.options))  # an axis may be a list
     only_tensors = all(array is None or isinstance(array, Tensor) for array in arrays)
-    plans = forward, backward(call.op.backward.call(call, wanted))
-    return _as_node(Recording(call, *plans, only_tensors, overwrites, is_sharded, tracked, wanted, gradients))
+    plans, saving = (forward, backward(call.op.backward.call(call, wanted))), _saving(call.op, wanted)
+    return _as_node(Recording(call, *plans, only_tensors, overwrites, is_sharded, saving, tracked, gradients))
 
 
 @per_shape
@@ -110,13 +121,15 @@ class Polyops(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Recording, Arrays, Arrays], x: Tensor, *others: Tensor) -> Any:
         recording, arrays, scalars = call
-        ctx.call, backward = (recording, scalars), recording.call.op.backward
-        results = recording.forward(arrays, None, scalars)
-        if not backward.gradient.reads_input:
+        ctx.call, results = (recording, scalars), recording.forward(arrays, None, scalars)
+        reads_input, pick_with_one, pick_with_all = recording.saving
+        if not reads_input:
             arrays = (x.new_empty_strided(x.shape, (0,) * x.ndim), *arrays[1:])
         if type(results) is tuple:
             ctx.set_materialize_grads(False)  # the gradient of an unused result would cost a slower kernel
-        kept = backward.saved(arrays, results if type(results) is tuple else (results,), recording.wanted)
+            kept = pick_with_all(arrays + results + (None,))
+        else:
+            kept = pick_with_one(arrays + (results, None))  # noqa: RUF005, unpacking is slower
         if recording.only_tensors:
             ctx.save_for_backward(*kept)
         else:
@@ -130,12 +143,16 @@ class Polyops(torch.autograd.Function):
             return None, *(None for _ in recording.gradients)
         kept = ctx.saved_tensors if recording.only_tensors else saved(ctx)
         arrays = recording.call.op.backward.arrays(kept, upstream, zero_like)
-        if not kernels_serve_backward(upstream):
-            if recording.is_sharded:
-                raise sharded_backward_error(recording.call.op.name)
-            return None, *composite_gradients(recording.call, arrays, recording.tracked, scalars)
-        results = recording.backward(arrays, arrays[0].detach() if recording.overwrites else None, scalars)
-        return None, *shared_out(results, recording.gradients)
+        if not torch.is_grad_enabled():
+            try:  # dispatch refuses what kernels cannot serve, so asking first would only cost time
+                results = recording.backward(arrays, arrays[0].detach() if recording.overwrites else None, scalars)
+                return None, *shared_out(results, recording.gradients)
+            except PolyopsError:
+                if kernels_serve_backward(upstream):
+                    raise
+        if recording.is_sharded:
+            raise sharded_backward_error(recording.call.op.name)
+        return None, *composite_gradients(recording.call, arrays, recording.tracked, scalars)
 
 
 _apply = quick_apply(Polyops)

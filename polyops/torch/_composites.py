@@ -21,7 +21,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return F.dropout(input, p, training, inplace)
     # PyTorch multiplies by its mask, which would leave a dropped NaN as it is.
     is_dropped = F.dropout(torch.ones_like(input), p) == 0
-    result = torch.where(is_dropped, 0, input * (1 / (1 - p) if p < 1 else 0.0))
+    result = torch.where(is_dropped, 0, input * (1 / (1 - p)) if p < 1 else input)
     return input.copy_(result) if inplace else result
 
 

@@ -47,9 +47,10 @@ def _normalise(
     if dim is None:
         dim = _implicit_dim(op.name, x, stacklevel)
     if dtype is None:
-        if not x.is_floating_point():
-            raise not_floats(op.name, "input", x.dtype)
-        dtype = autocast_dtype(x)
+        if x.dtype is not torch.float32:
+            if not x.is_floating_point():
+                raise not_floats(op.name, "input", x.dtype)
+            dtype = autocast_dtype(x)
     elif not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise TorchTypeError(f"{op.name}: dtype must be one of PyTorch's floating-point dtypes, not {dtype!r}")
     elif dtype != torch.float32 or x.dtype not in _HALVES:  # the kernel itself widens 16 bits to 32
@@ -112,7 +113,7 @@ def logsumexp(
     else:
         if not input.is_floating_point():
             input = input.to(torch.get_default_dtype() if out is None else out.dtype)
-        if isinstance(axes, tuple | list):
+        if isinstance(axes, (tuple, list)):
             axes = tuple(axes) or None
         result = run(path, LOGSUMEXP, (input, None, None), (axes, keepdim or keepdims, False, autocast_dtype(input)))
     if out is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._functorch import pyfunctorch
+from torch.utils import _python_dispatch
 
 from polyops.core.errors import BackendError
 from polyops.dispatch.op import Function
@@ -21,7 +22,6 @@ _C = torch._C
 _guards, _eval_frame, _Mode = _C._dynamo.guards, _C._dynamo.eval_frame, _C._TorchDispatchModeKey
 _forward_ad = torch.autograd.forward_ad
 mode_count, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
-_has_function_mode = _C._is_torch_function_mode_enabled
 _TRACING_MODES = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -33,8 +33,8 @@ storage_address, storage_use_count = _C._storage_address, _C._storage_Use_Count
 without_dispatch_modes = _C._DisableTorchDispatch
 _is_transforming = _C._are_functorch_transforms_active
 without_transforms = pyfunctorch.temporarily_clear_interpreter_stack
-is_batched_gradient = _C._functorch.is_legacy_batchedtensor
 has_storage = _C._has_storage
+is_batched_gradient = _C._functorch.is_legacy_batchedtensor
 suggest_memory_format = torch._prims_common.suggest_memory_format
 BroadcastingList1: Any = torch._jit_internal.BroadcastingList1  # in TorchScript, one int or a sequence of them
 is_zero_tensor = torch.Tensor._is_zerotensor
@@ -49,7 +49,7 @@ def is_watched() -> bool:
         or _is_transforming()
         or _forward_ad._current_level >= 0
         or _is_jit_tracing()
-        or _has_function_mode()
+        or _python_dispatch._is_in_torch_dispatch_mode  # the count leaves out modes that run before dispatch
     )
 
 

@@ -15,15 +15,14 @@ from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op, Options
 from polyops.ops._loss_totals import RESCALE
 from polyops.torch import _internals, _operators
-from polyops.torch._autograd import kernels_serve_backward, records_gradient, refuse_lost_gradients
+from polyops.torch._autograd import records_gradient, refuse_lost_gradients
 from polyops.torch._composite_gradients import pulled_back
 from polyops.torch._composite_losses import composite_loss
 from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._linear_loop import Head, LinearLoss, Wanted
-from polyops.torch._losses import refuse_lone_offset
 from polyops.torch._operands import plain, unlisted
 from polyops.torch._refusals import sharded_backward_error
-from polyops.torch._serving import COMPOSITE, KERNELS, path_of
+from polyops.torch._serving import COMPOSITE, KERNELS, full_path_of, kernels_serve_backward
 from polyops.torch._sharded import Shard
 
 _HEAD_NAMES = ("input", "linear_weight", "linear_bias", "target_input", "target_weight", "target_bias")
@@ -173,7 +172,7 @@ def define_operator(linear: Linear) -> None:
     def differentiate(ctx: Any, upstream: list[Tensor]) -> Any:
         (dtype, max_bytes, options), saved = ctx.settings, ctx.saved_tensors
         tensors, early = saved[:count], saved[count:]
-        if not _operators.serve_backward(upstream):
+        if not kernels_serve_backward(upstream, as_operator=True):
             gradients = list(linear.composite_gradients(ctx.settings, tensors, ctx.wanted, tuple(upstream)))
         elif early:
             gradients = [(one.to(upstream[0].dtype) * upstream[0]).to(one.dtype) for one in early]
@@ -191,7 +190,7 @@ def define_operator(linear: Linear) -> None:
 def run(
     linear: Linear, tensors: Arrays, options: Options, max_bytes: Any, group: Any = None, offset: Any = None
 ) -> Any:
-    path = path_of(linear.name, *tensors)
+    path = full_path_of(linear.name, *tensors)
     with naming_as_pytorch(linear.name):
         heads = linear.heads(tensors)
         dtype, wanted = _logit_dtype(heads), [records_gradient(tensor) for tensor in tensors[:3]]
@@ -205,9 +204,7 @@ def run(
     # the loss scale is known.
     is_early = any(wanted) and linear.fused is not None and dtype != torch.float16 and group is None
     is_early = is_early and options[linear.op.options.index("reduction")] != "none"
-    if group is None:
-        refuse_lone_offset(linear.op, offset)
-    if group is not None or path is KERNELS:
+    if group is not None or offset is not None or path is KERNELS:
         return _eagerly(linear, tensors, settings, wanted, is_early, group, offset)
     if path is COMPOSITE:
         return linear.composite(settings, tensors)
@@ -221,7 +218,7 @@ def _eagerly(
 ) -> Any:
     with naming_as_pytorch(linear.name):
         shard, weight = None, dict(zip(linear.tensor_names, tensors, strict=True)).get("weight")
-        if group is not None:
+        if group is not None or offset is not None:
             shard = Shard.of(Head(*tensors[:3]).stand_in(settings.dtype), -1, weight, group, offset)
         # Saved-tensor hooks, as in a checkpoint, ask that little be kept until backward.
         is_early = is_early and not _internals.has_saved_tensor_hooks()

@@ -29,25 +29,16 @@ def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     return reduction
 
 
-def refuse_lone_offset(op: Op, class_offset: int | None) -> None:
-    if class_offset is not None:
-        raise TorchArgumentError(f"{op.name}: class_offset={class_offset!r} has no meaning without a group")
-
-
-def _run(path: str, op: Op, arrays: Arrays, options: Options, differentiable: int = 1) -> Any:
+def _composite(op: Op, arrays: Arrays, options: Options, differentiable: int = 1) -> Any:
     """Only the first few arrays are `differentiable`, on every path alike."""
-    if path is not COMPOSITE:
-        return run(path, op, arrays, options)
     refuse_lost_gradients(op.name, (*op.arrays, *op.options)[differentiable:], (*arrays, *options)[differentiable:])
     return _composite_losses.composite_loss(op, arrays, options)
 
 
-def _kernel_takes(logits: Tensor, probabilities: Tensor | None, weight: Any) -> bool:
-    """It needs a class, has only the logits' gradient, and computes in their precision."""
-    if probabilities is None:
-        return logits.numel() != 0
-    is_wider = probabilities.dtype == torch.float64 and logits.dtype != torch.float64
-    return not (records_gradient(probabilities) or records_gradient(weight) or is_wider or logits.numel() == 0)
+def _kernel_takes_probabilities(logits: Tensor, target: Tensor, weight: Any) -> bool:
+    """It has only the logits' gradient, and computes in their precision."""
+    is_wider = target.dtype == torch.float64 and logits.dtype != torch.float64
+    return not (records_gradient(target) or records_gradient(weight) or is_wider)
 
 
 def _of_one_row(target: Tensor) -> Tensor:
@@ -115,26 +106,26 @@ def cross_entropy(
     if isinstance(input, Proxy):
         return as_node(cross_entropy, locals())
     path = path_of("cross_entropy", input, target, weight)
-    if not input.is_floating_point():
+    if not input.dtype.is_floating_point:
         raise not_floats("cross_entropy", "input", input.dtype)
     if size_average is not None or reduce is not None:
         reduction = _legacy_reduction(size_average, reduce)
-    axis, is_tensor = 1 if input.ndim > 1 else 0, isinstance(target, Tensor)
-    if is_tensor and not axis:
+    axis = 1 if input.ndim > 1 else 0
+    if not axis and isinstance(target, Tensor):
         target = _of_one_row(target)
-    holds_probabilities = is_tensor and target.is_floating_point()
-    if path is not COMPOSITE and not _kernel_takes(input, target if holds_probabilities else None, weight):
-        path = COMPOSITE
+    is_soft = isinstance(target, Tensor) and target.dtype.is_floating_point
     overwrites = overwrite_logits is not False and may_overwrite(CROSS_ENTROPY, input, overwrite_logits, path)
     arrays, options = (input, target, weight), (axis, ignore_index, label_smoothing, softcap, z_loss, reduction, None)
-    if group is not None:
-        if holds_probabilities:
+    if group is not None or class_offset is not None:
+        if is_soft and group is not None:
             raise TorchArgumentError(f"cross_entropy: with a group, target must hold indices, not {target.dtype}")
         return sharded(CROSS_ENTROPY, arrays, options, axis, group, class_offset, overwrites)
-    refuse_lone_offset(CROSS_ENTROPY, class_offset)
+    # The op needs at least one class.
+    if path is COMPOSITE or input.numel() == 0 or (is_soft and not _kernel_takes_probabilities(*arrays)):
+        return _composite(CROSS_ENTROPY, arrays, options, differentiable=3 if is_soft else 1)
     if overwrites:
         return overwriting(Call(CROSS_ENTROPY, options), arrays, CROSS_ENTROPY_AND_GRAD, checks_labels=True)
-    return _run(path, CROSS_ENTROPY, arrays, options, 3 if holds_probabilities else 1)
+    return run(path, CROSS_ENTROPY, arrays, options)
 
 
 def token_logprobs(
@@ -163,14 +154,15 @@ def token_logprobs(
         return as_node(token_logprobs, locals())
     options, arrays = call_of(logits, ids, temperature, softcap, ignore_index, return_entropy)
     path = path_of("token_logprobs", logits, ids, None if type(temperature) is float else temperature)
-    if not logits.is_floating_point():
+    if not logits.dtype.is_floating_point:
         raise not_floats("token_logprobs", "logits", logits.dtype)
-    if group is not None:
+    if group is not None or class_offset is not None:
         return sharded(TOKEN_LOGPROBS, arrays, options, -1, group, class_offset, False)
-    refuse_lone_offset(TOKEN_LOGPROBS, class_offset)
-    if path is COMPOSITE and isinstance(temperature, Tensor) and not temperature.ndim:  # it may be batched
+    if path is not COMPOSITE:
+        return run(path, TOKEN_LOGPROBS, arrays, options)
+    if isinstance(temperature, Tensor) and not temperature.ndim:  # under vmap it may have a value for each sample
         options, arrays = (1.0, *options[1:]), (logits, ids, temperature.expand(logits.shape[:-1]))
-    return _run(path, TOKEN_LOGPROBS, arrays, options)
+    return _composite(TOKEN_LOGPROBS, arrays, options)
 
 
 def kl_divergence(
@@ -202,10 +194,12 @@ def kl_divergence(
     if isinstance(logits, Proxy):
         return as_node(kl_divergence, locals())
     path = path_of("kl_divergence", logits, target_logits, row_mask)
-    if not logits.is_floating_point():
+    if not logits.dtype.is_floating_point:
         raise not_floats("kl_divergence", "logits", logits.dtype)
     arrays = (logits, target_logits, row_mask)
     options = (dim, beta, temperature, softcap, target_softcap, reduction, None)
     if overwrite_logits is not False and may_overwrite(KL_DIVERGENCE, logits, overwrite_logits, path):
         return overwriting(Call(KL_DIVERGENCE, options), arrays, KL_DIVERGENCE_AND_GRAD)
-    return _run(path, KL_DIVERGENCE, arrays, options)
+    return (
+        _composite(KL_DIVERGENCE, arrays, options) if path is COMPOSITE else run(path, KL_DIVERGENCE, arrays, options)
+    )

@@ -18,7 +18,7 @@ from polyops.torch._serving import COMPOSITE, path_of
 
 def _axes(op: Op, x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:
     shape = tuple(normalized_shape)
-    if not x.is_floating_point():
+    if not x.dtype.is_floating_point:
         raise not_floats(op.name, "input", x.dtype)
     if not shape or (x.shape[-len(shape) :] != shape and x.shape[-len(shape) :] != plain(shape)):
         raise TorchArgumentError(f"{op.name}: input has shape {tuple(x.shape)}, which does not end in {shape}")
@@ -37,7 +37,7 @@ def rms_norm(
     >>> polyops.torch.rms_norm(torch.tensor([1.0, -7.0]), (2,))
     tensor([ 0.2000, -1.4000])
     """
-    eps = eps if type(eps) is float else plain(eps)
+    eps = eps if eps is None or type(eps) is float else plain(eps)
     # PyTorch allows an eps that the op refuses, such as a negative one.
     if (path := path_of("rms_norm", input, weight)) is COMPOSITE or not (eps is None or eps >= 0):
         return _composites.rms_norm(input, plain(normalized_shape), weight, eps)
@@ -45,7 +45,7 @@ def rms_norm(
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
     y = run(path, RMS_NORM, (input, weight, None), (_axes(RMS_NORM, input, normalized_shape), eps, 0.0, None))
     # On the CPU, PyTorch's result stays channels-last.
-    return y if input.is_cuda or input.is_contiguous() else y.contiguous(memory_format=suggest_memory_format(input))
+    return y if input.is_contiguous() or input.is_cuda else y.contiguous(memory_format=suggest_memory_format(input))
 
 
 @scripted_as(_composites.layer_norm)

@@ -16,13 +16,13 @@ from polyops.core.problem import ArrayInfo
 from polyops.core.shapes import Axis
 from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op, Options
-from polyops.torch import _internals
 from polyops.torch._arrays import LIBRARY
 from polyops.torch._autograd import refuse_lost_gradients, shared_out, zero_like
 from polyops.torch._composite_gradients import composite_gradients
 from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._operands import as_tensor, listed, plain, torch_dtype, unlisted
 from polyops.torch._refusals import lost_gradient
+from polyops.torch._serving import kernels_serve_backward
 
 _AXES = "int[1]?"
 # By the annotation of an option of `infer`.
@@ -36,7 +36,8 @@ _SCHEMA_TYPES = {
     str: "str",
 }
 _OPTION_TYPES = {
-    name: [_SCHEMA_TYPES[one.annotation] for one in op.parameters[len(op.arrays) :]] for name, op in registry.OPS.items()
+    name: [_SCHEMA_TYPES[one.annotation] for one in op.parameters[len(op.arrays) :]]
+    for name, op in registry.OPS.items()
 }
 
 
@@ -47,12 +48,6 @@ def run(op: Op, arrays: Arrays, options: Options) -> Any:
     pairs = zip(_OPTION_TYPES[op.name], plain(options), strict=True)
     given = [[option] if kind == _AXES and isinstance(option, int) else option for kind, option in pairs]
     return unlisted(getattr(torch.ops.polyops, op.name).v2(*map(as_tensor, arrays), *given))
-
-
-def serve_backward(upstream: Sequence[Tensor | None]) -> bool:
-    """Whether the gradient's operator can take these. Unlike a kernel, it can take a tracer's tensors."""
-    is_batched = any(one is not None and _internals.is_batched_gradient(one) for one in upstream)
-    return not (torch.is_grad_enabled() or is_batched or _internals.is_transformed(upstream))
 
 
 def _split(op: Op, arguments: Arrays) -> tuple[Call, Arrays]:
@@ -82,7 +77,7 @@ def run_backward(ctx: Any, upstream: list[Tensor], run_call: Callable[[Call, Arr
     op = ctx.call.op
     wanted, positions = op.backward.wanted(ctx.tracked)
     arrays = op.backward.arrays(ctx.saved_tensors, tuple(upstream), zero_like)
-    if serve_backward(upstream):
+    if kernels_serve_backward(upstream, as_operator=True):
         found: Sequence[Tensor] = shared_out(run_call(op.backward.call(ctx.call, wanted), arrays), positions)
     else:
         found = composite_gradients(ctx.call, arrays, ctx.tracked, op.default_scalars)

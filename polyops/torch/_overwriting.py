@@ -14,7 +14,7 @@ from polyops.torch import _internals
 from polyops.torch._autograd import check_differentiable, record, records_gradient
 from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._refusals import no_second_derivatives
-from polyops.torch._serving import KERNELS, kernels_serve
+from polyops.torch._serving import KERNELS, kernels_serve_backward
 
 
 def may_overwrite(op: Op, logits: Tensor, overwrite_logits: Any, path: str) -> bool:
@@ -42,7 +42,7 @@ class PolyopsFusedLoss(torch.autograd.Function):
         if torch.is_grad_enabled():  # the logits are gone
             raise no_second_derivatives(ctx.op.name, "overwrite_logits=True")
         gradient = ctx.saved_tensors[0].detach()
-        if not kernels_serve(dy):
+        if not kernels_serve_backward([dy]):
             return gradient * dy, None, None, None
         if dy.is_cpu and dy.item() == 1:
             # Whoever receives it may write to it, so a second backward must raise in this case too.

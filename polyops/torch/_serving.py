@@ -1,5 +1,6 @@
 """Decides whether polyops' kernels or PyTorch's own operations compute a call."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,21 +18,19 @@ COMPOSITE = "composite"  # PyTorch's own operations
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_USUAL = frozenset((*PLAIN_TYPES, type(None)))
 _DTYPES = frozenset((*_FLOATS, *_INTEGERS, torch.bool))
 
 
-def _are_plain(tensors: tuple[Any, ...], is_compiling: bool = False) -> bool:
-    for tensor in tensors:
-        if tensor is not None and not (
-            type(tensor) in PLAIN_TYPES
-            and tensor.dtype in _DTYPES
-            and (tensor.is_cpu or tensor.is_cuda)
-            # Sparse tensors have no storage, and nor have batched gradients, which the compiler never meets.
-            and (tensor.layout == torch.strided if is_compiling else has_storage(tensor))
-            and not tensor.is_nested
-        ):
-            return False
-    return True
+def _is_plain(tensor: Any, is_compiling: bool = False) -> bool:
+    return (
+        type(tensor) in PLAIN_TYPES
+        and tensor.dtype in _DTYPES
+        and (tensor.is_cpu or tensor.is_cuda)
+        # A sparse tensor has no storage. Nor has a batched gradient, which the compiler never meets.
+        and (tensor.layout == torch.strided if is_compiling else has_storage(tensor))
+        and not tensor.is_nested
+    )
 
 
 def kernels_serve(*tensors: Any) -> bool:
@@ -39,28 +38,38 @@ def kernels_serve(*tensors: Any) -> bool:
 
     Kernels work on addresses, so a subclass, transform or tracer would see nothing of what they do.
     """
-    if is_dynamo_compiling() or not _are_plain(tensors):
+    if is_dynamo_compiling():
         return False
+    for tensor in tensors:
+        if tensor is not None and not _is_plain(tensor):
+            return False
     return not (is_watched() and (_internals.is_tracing() or _internals.is_transformed(tensors)))
 
 
-def path_of(op: str, *arrays: Any) -> str:
-    """How a function of `polyops.torch` computes. Its arrays after the first may be None, or of other libraries."""
-    if (
-        not (is_compiling := is_dynamo_compiling())
-        and _are_plain(arrays)
-        and not is_watched()
-        and arrays[0] is not None
-    ):
-        return KERNELS
-    if not isinstance(arrays[0], Tensor | Proxy):
-        kind = type(arrays[0]).__name__
+def path_of(op: str, input: Any, second: Any = None, third: Any = None) -> str:
+    """`full_path_of`, in less time. Beside a plain input, PyTorch too refuses a sparse or complex weight or target."""
+    if is_dynamo_compiling() or type(second) not in _USUAL or type(third) not in _USUAL or is_watched():
+        return full_path_of(op, input, second, third)
+    return KERNELS if _is_plain(input) else full_path_of(op, input, second, third)
+
+
+def full_path_of(op: str, input: Any, *others: Any) -> str:
+    """How a function of `polyops.torch` computes. The others may be None, or arrays of other libraries."""
+    if not isinstance(input, Tensor | Proxy):
+        kind = type(input).__name__
         raise TorchTypeError(f"{op}: the input must be a tensor, not a {kind}: polyops.ops takes other arrays")
-    tensors = tuple([array for array in arrays if isinstance(array, Tensor | Proxy)])
-    if is_compiling:
+    tensors = [array for array in (input, *others) if isinstance(array, Tensor | Proxy)]
+    if is_dynamo_compiling():
         # An exported program must run where polyops is absent. An operator would drop a tangent in silence.
-        fits = _are_plain(tensors, True) and not (_internals.is_exporting() or _internals.is_transformed(tensors))
-        return OPERATORS if fits else COMPOSITE
+        is_needed = _internals.is_exporting() or _internals.is_transformed(tensors)
+        return OPERATORS if all(_is_plain(tensor, True) for tensor in tensors) and not is_needed else COMPOSITE
     if not kernels_serve(*tensors):
         return COMPOSITE
     return OPERATORS if _internals.mode_count() else KERNELS
+
+
+def kernels_serve_backward(upstream: Sequence[Any], as_operator: bool = False) -> bool:
+    """In a backward pass, grad mode is on only under `create_graph=True`. An operator can take a tracer's tensors."""
+    if torch.is_grad_enabled() or any(one is not None and _internals.is_batched_gradient(one) for one in upstream):
+        return False
+    return not _internals.is_transformed(upstream) if as_operator else kernels_serve(*upstream)

@@ -35,6 +35,8 @@ class Shard:
 
     @classmethod
     def of(cls, logits: Tensor, axis: int, weight: Any, group: Any, class_offset: Any) -> "Shard":
+        if group is None:
+            raise ArgumentError(f"class_offset={class_offset!r} has no meaning without a group")
         if not isinstance(group, dist.ProcessGroup):
             raise ArgumentTypeError(f"group must be a process group that this rank is in, not {group!r}")
         shape = LIBRARY.info(logits).shape

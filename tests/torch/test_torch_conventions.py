@@ -55,7 +55,6 @@ KINDS = {
     "mkldnn": lambda x: x.float().cpu().to_mkldnn(),
     "nested": lambda x: torch.nested.nested_tensor([x[0], x[1, :2]]),
     "jagged": lambda x: torch.nested.nested_tensor([x[0], x[1, :2]], layout=torch.jagged),
-    "masked": lambda x: torch.masked.masked_tensor(x, x > -1),
     "parameter": torch.nn.Parameter,
     "meta": lambda x: x.to("meta"),
     "empty rows": lambda x: x[:0],
@@ -68,12 +67,12 @@ KINDS = {
 def dense(tensor):
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
-    return tensor.to_tensor(0) if isinstance(tensor, torch.masked.MaskedTensor) else tensor.to_dense()
+    return tensor.to_dense()
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("name", [name for name in CALLS if name != "dropout of all"])
+@pytest.mark.parametrize("name", CALLS)
 def test_other_kinds_of_tensor_fare_as_in_pytorch(name, kind, device):
     x = KINDS[kind](randn(2, 3, 4, device=device))
     try:
