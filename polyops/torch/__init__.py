@@ -1,6 +1,7 @@
 """PyTorch's own functions and modules, with their signatures and defaults, on polyops' kernels.
 
-They work under autograd, `torch.compile`, autocast, activation checkpointing and CUDA graphs.
+The kernels run under autograd, `torch.compile`, autocast, activation checkpointing and CUDA graphs. Where they cannot
+serve, as under `torch.func` or a tracer, PyTorch's own operations do.
 """
 
 from polyops.torch import _format1  # noqa: F401, it registers operators
@@ -17,6 +18,7 @@ from polyops.torch._modules import (
     TokenLogprobs,
 )
 from polyops.torch._norms import LayerNorm, RMSNorm, layer_norm, rms_norm
+from polyops.torch._sampling import sample
 
 __all__ = [
     "CrossEntropyLoss",
@@ -38,6 +40,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "rms_norm",
+    "sample",
     "softmax",
     "token_logprobs",
 ]

@@ -13,7 +13,7 @@ from polyops.core import registry, shapes
 from polyops.core.errors import StateError
 from polyops.dispatch.cache import dispatch
 from polyops.dispatch.op import Arrays, Call, Op
-from polyops.ops import _dropout, _extrema, _logsumexp, _softmax, _sums
+from polyops.ops import _dropout, _extrema, _logsumexp, _sampling, _softmax, _sums, _top_k
 from polyops.torch import _internals
 from polyops.torch._composite_losses import LOSSES, composite_loss
 from polyops.torch._composites import widened
@@ -117,6 +117,23 @@ def _softmax_dropout_grad(given: Given) -> Tensor:
     return _through_softmax(given, y, _dropout_grad(given))
 
 
+def _top_k_grad(given: Given) -> Tensor:
+    (axis,) = given.axes
+    indices = given.x.argsort(dim=axis, descending=True, stable=True).narrow(axis, 0, given.k)
+    return given.dy.new_zeros(given.x.shape).scatter(axis, indices, given.dy)
+
+
+def _sampled_logprob_grad(given: Given) -> Tensor:
+    z, ids = _masked(given, widened(given.logits), -math.inf), given.ids.unsqueeze(-1)
+    temperature = given.temperature if given.temperatures is None else given.temperatures
+    temperature = torch.as_tensor(temperature, dtype=z.dtype, device=z.device).unsqueeze(-1)
+    is_certain = (temperature == 0) | (_peak(given, z) == math.inf)
+    scale, is_chosen = 1 / torch.where(is_certain, 1, temperature), torch.arange(z.shape[-1], device=z.device) == ids
+    slopes = scale * (is_chosen.to(z.dtype) - (torch.where(is_certain, 0, z) * scale).softmax(-1))
+    gradient = torch.where(is_certain, 0, given.dlogprob.unsqueeze(-1) * slopes)
+    return _masked(given, torch.where(ids < 0, math.nan, gradient), 0)
+
+
 _WRITTEN_OUT: dict[Op, Callable[[Given], Tensor]] = {
     _softmax.SOFTMAX_GRAD: _softmax_grad,
     _softmax.LOG_SOFTMAX_GRAD: _log_softmax_grad,
@@ -126,6 +143,8 @@ _WRITTEN_OUT: dict[Op, Callable[[Given], Tensor]] = {
     _sums.SUM_SQUARES_GRAD: partial(_sum_grad, squares=True),
     _extrema.MAX_GRAD: partial(_extremum_grad, sign=1),
     _extrema.MIN_GRAD: partial(_extremum_grad, sign=-1),
+    _top_k.TOP_K_GRAD: _top_k_grad,
+    _sampling._LOGPROB_GRAD: _sampled_logprob_grad,
     _dropout.DROPOUT_GRAD: _dropout_grad,
     _dropout.COPY_GRAD: lambda given: given.dy,
     _dropout.SOFTMAX_DROPOUT_GRAD: _softmax_dropout_grad,

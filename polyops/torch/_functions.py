@@ -21,7 +21,7 @@ from polyops.torch._errors import TorchArgumentError, TorchTypeError, not_floats
 from polyops.torch._operands import plain
 from polyops.torch._paths import run, scripted_as
 from polyops.torch._refusals import out_error
-from polyops.torch._serving import COMPOSITE, KERNELS, path_of
+from polyops.torch._serving import COMPOSITE, KERNELS, kernels_serve, path_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -125,9 +125,9 @@ def logsumexp(
     return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
-def _seed_tensor(x: Tensor) -> Tensor:
+def seed_tensor(x: Tensor) -> Tensor:
     """The seed that an eager call would draw, since a checkpoint may run only one of its two passes under a mode."""
-    if is_dynamo_compiling() or not x.is_cuda:
+    if not (x.is_cuda and kernels_serve(x)):
         return torch.randint(2**63 - 1, (), device=x.device)
     seed = LIBRARY.fresh_seed(x)
     return seed if isinstance(seed, Tensor) else torch.full((), seed - (seed >> 63 << 64), device=x.device)
@@ -175,7 +175,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if path is KERNELS:
         return _dropped_by_kernel(input, p, inplace)
     # With its seed as an operand it is a pure function, which a compiler may move or repeat.
-    result = run(path, DROPOUT, (input, _seed_tensor(input)), (p, None))
+    result = run(path, DROPOUT, (input, seed_tensor(input)), (p, None))
     if inplace:
         return input.copy_(result)
     return result if input.is_contiguous() else torch.empty_like(input).copy_(result)

@@ -17,7 +17,7 @@ class _HoldingGroup(nn.Module):
         """A process group cannot be copied, so the copy shares it."""
         memo[id(self.group)] = self.group
         memo[id(self)] = copied = copy.copy(self)
-        vars(copied).update(copy.deepcopy(vars(copied), memo))
+        copied.__dict__.update(copy.deepcopy(vars(copied), memo))
         return copied
 
 

@@ -334,3 +334,23 @@ def test_a_mode_around_one_pass_of_a_checkpoint_keeps_the_pattern(watched, devic
     with during("backward"):
         y.sum().backward()
     assert torch.equal(x.grad, y)
+
+
+def test_compiled_sampling_draws_the_tokens_of_the_op(compiled, device):
+    logits, top_p = leaf(64, 50, device=device), torch.linspace(0.5, 1, 64, device=device)
+    options = {"temperature": 0.8, "top_k": 20, "top_p": top_p, "where": logits[0] > -1}
+    draw = compiled(partial(P.sample, logits, **options))
+    for offset in range(12):  # more than the compiler would compile for one by one
+        expected = ops.sample(logits, **options, seed=2**64 - 1, offset=offset)
+        assert torch.equal(draw(seed=2**64 - 1, offset=offset), expected)
+    assert torch.equal(P.sample(logits, **options, seed=2**64 - 1, offset=offset), expected)
+    assert not torch.equal(draw(), draw())
+
+
+def test_sampling_under_a_mode_draws_the_seed_of_an_eager_call(device):
+    logits = leaf(64, 50, device=device)
+    torch.manual_seed(1)
+    with FlopCounterMode(display=False):
+        found = P.sample(logits)
+    torch.manual_seed(1)
+    assert torch.equal(found, P.sample(logits))
