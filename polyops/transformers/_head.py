@@ -25,7 +25,7 @@ _needs: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 def why_not_fused(model: PreTrainedModel) -> str:
     """Asked at each step, since a head may gain an adapter or a hook at any time."""
     head = model.get_output_embeddings()
-    if type(head).forward is not nn.Linear.forward:
+    if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, and not a plain linear layer"
     if is_watched(head):
         return "its head has a hook, which must see the logits"

@@ -72,6 +72,10 @@ def in_context(ordinal: int, function: Callable[..., Any]) -> Callable[..., Any]
     def run(*arguments: Any) -> Any:
         current = holder()
         get_current(current)
+        if not current[0] and ordinal == 0:
+            # CUDA's runtime would do the same at its first call. On autograd's thread, PyTorch warns if none has.
+            _call(driver.cuCtxSetCurrent, driver.CUcontext(context))
+            return function(*arguments)
         if current[0] == context:
             return function(*arguments)
         try:
