@@ -18,7 +18,7 @@ from benchmarks import timing
 from polyops import ops
 
 CLASSES = 128_256
-CHAIN = 40  # calls in one program, each on the result of the one before
+CHAIN = 200  # calls in one program, each on the result of the one before
 
 
 def normal(shape, dtype):
@@ -42,7 +42,7 @@ def chained(op, x):
 
 
 def beside_eager(device):
-    """The same kernels, from XLA and from Python on NumPy or CuPy arrays."""
+    """The same kernels, from XLA and from Python on NumPy or CuPy arrays. A program of one call also allocates."""
     xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
     wait = (lambda _: xp.cuda.runtime.deviceSynchronize()) if device == "cuda" else (lambda _: None)
     for megabytes in (16, 64, 256)[: 3 if device == "cuda" else 2]:
@@ -51,7 +51,8 @@ def beside_eager(device):
         for op in (ops.softmax, ops.rms_norm):
             chain = functools.partial(chained, op)
             eager = timing.wall(lambda _: chain(own), wait) / CHAIN  # noqa: B023
-            yield f"{op.__name__}, {megabytes} MB", {"jit": jitted(chain, x) / CHAIN, "eager ops": eager}
+            times = {"jit": jitted(chain, x) / CHAIN, "eager ops": eager, "jit, one call": jitted(op, x)}
+            yield f"{op.__name__}, {megabytes} MB", times
 
 
 def beside_jax(device):

@@ -39,14 +39,15 @@ def _zero_like(upstream: Arrays) -> Any:
     return jax.numpy.zeros((), next(one for one in upstream if one is not None).dtype)
 
 
-def _comes_with_loss(call: Call, arrays: Arrays) -> bool:
+def _takes_one_read(call: Call, arrays: Arrays) -> bool:
     """Whether to take a loss and its gradient from one read. XLA then drops the usual product with 1.
 
+    Outside jit that product would be a pass of its own.
     A float16 gradient would have vanished before a loss scale reached it.
     """
-    if call.op.backward.gradient.with_loss is None or not isinstance(arrays[0], jax.core.Tracer):
+    if not isinstance(arrays[0], jax.core.Tracer) or arrays[0].dtype == np.float16:
         return False
-    return arrays[0].dtype != np.float16 and not call.op.problem(infos_of(arrays), call.options).results[0].shape
+    return not call.op.problem(infos_of(arrays), call.options).results[0].shape
 
 
 def _forward(call: Call, op: Callable[..., Any], *primals: Any) -> tuple[Any, _Residuals]:
@@ -58,8 +59,8 @@ def _forward(call: Call, op: Callable[..., Any], *primals: Any) -> tuple[Any, _R
             f"{call.op.name}: there is no gradient for {lost[0]}: pass it through jax.lax.stop_gradient"
         )
     types = tuple(jax.typeof(arrays[position]) for position in tracked)
-    if tracked and _comes_with_loss(call, arrays):
-        both = backward.call(call)._replace(op=backward.gradient.with_loss)
+    if tracked and (with_loss := backward.gradient.with_loss) and _takes_one_read(call, arrays):
+        both = backward.call(call)._replace(op=with_loss)
         operands = backward.arrays(backward.saved(arrays, ()), (None,), _zero_like)
         loss, gradient = dispatch(both, operands, None, (1.0,))
         return loss.astype(call.option("dtype") or loss.dtype), _Residuals(tracked, types, unscaled=gradient)

@@ -1,7 +1,7 @@
 """A call that JAX must see as part of its program: validated at once, and recorded with its gradient."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -72,7 +72,7 @@ def _as_operand(array: Any) -> Any:
 def _stage(call: Call, arrays: Arrays, out: None, scalars: Arrays) -> Any:
     given = {position: _as_operand(array) for position, array in enumerate(arrays) if array is not None}
     present = dict(zip(given, sharding.varying_alike([*given.values()]), strict=True))
-    run = functools.partial(_without_gradient, call, scalars)
+    run: Callable[..., Any] = functools.partial(_without_gradient, call, scalars)
     run = gradients.differentiable(call, scalars, run) if call.op.gradient else run
     if jax.sharding.get_abstract_mesh().manual_axes:  # without jit, shard_map refuses a custom_vjp with symbolic zeros
         run = jax.jit(run)

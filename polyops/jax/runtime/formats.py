@@ -21,13 +21,14 @@ MOST_WOKEN, CPU_PARAMS = task_queue.GENERATION, task_queue.LINE
 # A CUDA launch's header is a CUlaunchConfig, the kernel, and an array of one pointer, to the params.
 STREAM, ATTRIBUTES, ATTRIBUTE_COUNT, FUNCTION, PARAMS_POINTER, CUDA_PARAMS = range(4, 10)
 
-TASK_QUEUE, LEAD, FOLLOW, SCRATCH_KEY, NO_KERNEL_MESSAGE, NO_MEMORY_MESSAGE = range(6)
+TASK_QUEUE, LEAD, FOLLOW, NO_KERNEL_MESSAGE, NO_MEMORY_MESSAGE = range(5)
 DRIVER_FUNCTIONS = "cuStreamGetCtx", "cuCtxPushCurrent", "cuCtxPopCurrent", "cuLaunchKernelEx", "cuGetErrorString"
-GET_CONTEXT, PUSH_CONTEXT, POP_CONTEXT, LAUNCH, ERROR_STRING = range(6, 11)
-REPORTED_STREAM = 11  # that of the latest CUDA program with no launches
+GET_CONTEXT, PUSH_CONTEXT, POP_CONTEXT, LAUNCH, ERROR_STRING = range(5, 10)
+REPORTED_STREAM = 10  # that of the latest CUDA program with no launches
 ASLEEP = 16  # a flag for each worker
 DOORBELLS = ASLEEP + task_queue.MOST_THREADS  # a lock for each worker, which it waits for
+SPARE_SCRATCH = DOORBELLS + task_queue.MOST_THREADS  # the address of each block that no call is using, or 0
 # A hash table of chains. An entry holds a key, an address and the next entry. A GPU's context is added to the key.
-BUCKETS, BUCKET_COUNT = DOORBELLS + task_queue.MOST_THREADS, 1024
+BUCKETS, BUCKET_COUNT = SPARE_SCRATCH + task_queue.MOST_THREADS, 1024
 KEY, ADDRESS, NEXT = range(3)
 STATE_LENGTH = BUCKETS + BUCKET_COUNT

@@ -23,7 +23,7 @@ from polyops.backends.cpu.runtime.work_stealing import (
     set_float_mode,
 )
 from polyops.backends.cpu.tuning import LINE_BYTES, SCRATCH_BYTES
-from polyops.codegen.simd import Value, constant
+from polyops.codegen.simd import Value
 from polyops.codegen.simd.target import builder
 from polyops.core.dtypes import INT32, INT64
 from polyops.jax.runtime import formats
@@ -97,15 +97,10 @@ def wait_for(frame: TaskQueue, doorbell: Value) -> None:
 
 
 @intrinsic
-def thread_memory(frame: TaskQueue, key: Value) -> Value:
-    return Value(machine.call("pthread_getspecific", _I64, key.llvm), INT64)
-
-
-@intrinsic
-def new_thread_memory(frame: TaskQueue, key: Value) -> Value:
-    memory = machine.call("calloc", ir.PointerType(_I64), constant(SCRATCH_BYTES + LINE_BYTES).llvm, _I64(1))
-    machine.call("pthread_setspecific", _I32, key.llvm, memory)
-    return Value(builder().ptrtoint(memory, _I64), INT64)
+def new_scratch(frame: TaskQueue) -> Value:
+    """Memory that starts on a cache line, or 0."""
+    memory = machine.call("malloc", ir.PointerType(_I64), _I64(SCRATCH_BYTES + LINE_BYTES))
+    return (Value(builder().ptrtoint(memory, _I64), INT64) + LINE_BYTES - 1) & -LINE_BYTES
 
 
 @intrinsic
@@ -114,11 +109,19 @@ def advise_huge_pages(frame: TaskQueue, start: Value, size: Value) -> None:
 
 
 @inlined
-def scratch_of_thread(frame: Any, state: int) -> int:
-    """0 if there is no memory for it. It is freed when the thread ends."""
-    key = entry(frame, state, formats.SCRATCH_KEY)
-    memory = thread_memory(frame, key) or new_thread_memory(frame, key)
-    return (memory + LINE_BYTES - 1) & -LINE_BYTES
+def borrow_scratch(frame: Any, state: int) -> int:
+    """XLA's own would be fresh memory at each run. There are as many blocks as calls that have run at once."""
+    slot = scratch = 0
+    while not scratch and slot < task_queue.MOST_THREADS:
+        scratch, slot = exchange(frame, state, formats.SPARE_SCRATCH + slot, 0), slot + 1
+    return scratch or new_scratch(frame)
+
+
+@inlined
+def return_scratch(frame: Any, state: int, scratch: int) -> None:
+    slot = 0
+    while scratch and slot < task_queue.MOST_THREADS:
+        scratch, slot = exchange(frame, state, formats.SPARE_SCRATCH + slot, scratch), slot + 1
 
 
 @inlined
@@ -185,7 +188,7 @@ def launch_on_cpu(frame: Any, state: int, words: int, scratch: int) -> None:
 
 @inlined
 def run_on_cpu(frame: Any, state: int, launch: int, count: int, words: int) -> int:
-    scratch = scratch_of_thread(frame, state)
+    scratch = borrow_scratch(frame, state)
     message = 0 if scratch else entry(frame, state, formats.NO_MEMORY_MESSAGE)
     # XLA's threads flush subnormals, and a result must not depend on whether it was jitted.
     mode_of_xla = float_mode(frame)
@@ -197,6 +200,7 @@ def run_on_cpu(frame: Any, state: int, launch: int, count: int, words: int) -> i
             message = entry(frame, state, formats.NO_KERNEL_MESSAGE)
         launch, count = following(frame, launch), count - 1
     set_float_mode(frame, mode_of_xla)
+    return_scratch(frame, state, scratch)
     return error(frame, words, message) if message else 0
 
 
@@ -259,10 +263,9 @@ def use_huge_pages(params: Any, first_task: int, last_task: int, scratch: int) -
     advise_huge_pages(params, read(params, 0) + skipped, read(params, 1) - skipped)
 
 
-def serve(state: Any, thread: int, unset_2: int, unset_3: int) -> None:
+def serve(state: Any, thread: int, scratch: int, unset_3: int) -> None:
     """A worker's whole life. Those of the backend's own pool sleep in Python, where a handler could not wake them."""
-    scratch = scratch_of_thread(state, address_of(state))
-    while scratch:
+    while True:
         run(state, read(state, formats.FOLLOW), read(state, formats.TASK_QUEUE), thread, scratch, 0)
         exchange(state, address_of(state), formats.ASLEEP + thread, 1)
         wait_for(state, read(state, formats.DOORBELLS + thread))

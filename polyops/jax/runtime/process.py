@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from polyops.backends.cpu.runtime import loader, pool, task_queue
+from polyops.backends.cpu.tuning import SCRATCH_BYTES
 from polyops.codegen import disk_cache
 from polyops.core.loading import LazyModule, once, protected
 from polyops.jax.runtime import formats
@@ -24,6 +25,8 @@ _MESSAGES = {
     ),
     formats.NO_MEMORY_MESSAGE: b"polyops: there is no memory for a thread's scratch",
 }
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 
 
 def _lasting_words(count: int) -> Any:
@@ -46,10 +49,6 @@ class Process:
         self.state[formats.TASK_QUEUE] = pool.lasting_memory(8 * task_queue.LENGTH)
         for field, message in _MESSAGES.items():
             self.state[field] = _lasting_text(message)
-        libc, key = ctypes.CDLL(None), ctypes.c_uint64()
-        if libc.pthread_key_create(ctypes.byref(key), libc.free):
-            raise MemoryError
-        self.state[formats.SCRATCH_KEY] = key.value
         self.handler = loader.load(HANDLER, "handle")
         self.handler(None, self.state)
 
@@ -69,11 +68,11 @@ class Process:
     def _start_workers(self, threads: int) -> None:
         self.state[formats.LEAD] = loader.address_of(loader.load("runtime.work_stealing", "lead"))
         self.state[formats.FOLLOW] = loader.address_of(loader.load("runtime.work_stealing", "follow"))
-        serve, new_lock = loader.load(HANDLER, "serve"), ctypes.PYFUNCTYPE(ctypes.c_void_p)
+        serve = loader.load(HANDLER, "serve")
         for thread in range(self._threads, threads):
-            doorbell = self.state[formats.DOORBELLS + thread] = new_lock(("PyThread_allocate_lock", ctypes.pythonapi))()
+            doorbell = self.state[formats.DOORBELLS + thread] = _new_lock()
             ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(doorbell), 1)
-            arguments = self.state, ctypes.c_int64(thread)
+            arguments = self.state, ctypes.c_int64(thread), ctypes.c_void_p(pool.lasting_memory(SCRATCH_BYTES))
             with contextlib.suppress(RuntimeError):  # where no thread can start, the others take its tasks
                 threading.Thread(target=serve, args=arguments, name="polyops-xla", daemon=True).start()
         self._threads = max(self._threads, threads)
