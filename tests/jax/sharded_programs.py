@@ -5,9 +5,11 @@ import functools
 import numpy as np
 import pytest
 from jax_support import assert_near, in_float64, jax, normal
+from test_jax_every_op import Called
 from test_jax_transformations import dropped, our_loss, rms_norm, their_loss, with_gradients
 
 from polyops import ops
+from polyops.core import registry
 
 P, AxisType = jax.P, jax.sharding.AxisType
 X, WEIGHT, LABELS = normal(4, 6, 198), 1 + normal(198, seed=1) / 4, np.arange(24, dtype=np.int32).reshape(4, 6)
@@ -71,6 +73,15 @@ def test_other_settings(setting, value):
         assert_near(jax.jit(with_gradients(our_loss))(*arrays), expected)
     finally:
         jax.config.update(setting, not value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", registry.OPS)
+def test_every_op_with_every_axis_sharded(op):
+    mesh, call = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Auto,) * 2), Called(op, (4, 6, 70))
+    for spec in (("a", "b"), (None, "a", "b")):
+        first = jax.device_put(call.arrays[0], jax.NamedSharding(mesh, P(*spec)))
+        assert_near(jax.jit(call)(first, *call.arrays[1:]), jax.jit(call)(*call.arrays))
 
 
 def test_a_program_with_no_arguments(mesh):

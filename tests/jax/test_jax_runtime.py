@@ -113,7 +113,7 @@ def test_eager_calls_stay_in_order_with_xla(library):
 PROGRAM = """
     import jax, pathlib, pytest
     jax.config.update("jax_default_device", jax.devices({platform!r})[0])
-    x, path = np.ones((3, 7, 197), np.float32), pathlib.Path({path!r})
+    x, path = np.ones((64, 4096), np.float32), pathlib.Path({path!r})
     softmax = jax.jit(ops.softmax)
 """
 
@@ -124,7 +124,7 @@ def test_an_executable_from_the_compilation_cache_runs(device, tmp_path):  # noq
         + """
     events = []
     jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
-    np.testing.assert_allclose(softmax(x), 1 / 197, rtol=1e-6)
+    np.testing.assert_allclose(softmax(x), 1 / 4096, rtol=1e-6)
     print(any(event.endswith("cache_hits") for event in events))
     """
     )
@@ -135,7 +135,7 @@ def test_an_executable_from_the_compilation_cache_runs(device, tmp_path):  # noq
 def test_an_exported_program_runs_once_its_kernels_are_loaded(device, tmp_path):  # noqa: F811
     allowed = [jax.export.DisabledSafetyCheck.custom_call("polyops")]
     platforms = ["cuda" if device.platform == "gpu" else "cpu"]
-    exported = jax.export.export(jax.jit(ops.softmax), platforms=platforms, disabled_checks=allowed)(normal(3, 7, 197))
+    exported = jax.export.export(jax.jit(ops.softmax), platforms=platforms, disabled_checks=allowed)(normal(64, 4096))
     pytest.importorskip("flatbuffers")
     (tmp_path / "program").write_bytes(exported.serialize())
     code = (
@@ -148,7 +148,7 @@ def test_an_exported_program_runs_once_its_kernels_are_loaded(device, tmp_path):
     with pytest.raises(jax.errors.JaxRuntimeError, match="lower the same function here first"):
         loaded.call(x).block_until_ready()
     softmax.lower(x)
-    print(np.allclose(loaded.call(x), 1 / 197))
+    print(np.allclose(loaded.call(x), 1 / 4096))
     """
     )
-    assert child.run(code) == "True"
+    assert child.run(code, POLYOPS_NUM_THREADS=1) == "True"  # it has none of the workers that the program asks for

@@ -174,7 +174,7 @@ def following(frame: Any, launch: int) -> int:
 @inlined
 def launch_on_cpu(frame: Any, state: int, words: int, scratch: int) -> None:
     params, threads = words + 8 * formats.CPU_PARAMS, entry(frame, words, task_queue.THREADS)
-    if threads == 1:
+    if threads == 1 or not entry(frame, state, formats.LEAD):  # a program from another process may find no workers
         memory = entry(frame, words, task_queue.SHARED_SCRATCH) or scratch
         run(frame, entry(frame, words, task_queue.KERNEL), params, 0, entry(frame, words, task_queue.TASKS), memory)
     else:

@@ -21,7 +21,8 @@ HANDLER = "polyops.jax.runtime.handler"
 _MESSAGES = {
     formats.NO_KERNEL_MESSAGE: (
         b"polyops: this program was lowered in another process, and this one has not loaded its kernels: "
-        b"lower the same function here first, with the same version of polyops"
+        b"lower the same function here first, with the same version of polyops. "
+        b"A sharded program must also be compiled here, and not come from JAX's compilation cache"
     ),
     formats.NO_MEMORY_MESSAGE: b"polyops: there is no memory for a thread's scratch",
 }
