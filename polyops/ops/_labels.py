@@ -62,12 +62,15 @@ class LabelledRows(Labelled, Logits):
         `at.on_label` cancels if the label is almost certain, so `finish` gives it as `at.at_top`, from the other
         classes' exponentials. It also gives `at.label_slope`, which is the cap's at the label.
         """
-        label, slope = self.gathered_column(at), at.label_slope
+        label = self.gathered_column(at)
+
+        def plus_through_cap(value: Value | float, term: Value) -> Value:
+            return fma(at.label_slope, term, value) if self.capped else term + value
 
         def checked() -> Value:
             # Comparing the logit with the maximum would keep a vector of logits in registers.
-            is_top = gradient == fma(slope, at.factor, offset)
-            at_label = where(is_top, fma(slope, at.at_top, offset), fma(slope, at.on_label, gradient))
+            is_top = gradient == plus_through_cap(offset, at.factor)
+            at_label = where(is_top, plus_through_cap(offset, at.at_top), plus_through_cap(gradient, at.on_label))
             return where(self.is_ignored(at), 0, where(at.column == label, at_label, gradient))
 
         if not isinstance(at.column, Ramp) or at.column.lanes == 1 or label.lanes > 1:

@@ -64,11 +64,13 @@ def coalesced_rows(nest: LoopNest, config: LaunchConfig, groups: int, misaligned
 def prefetch_distance(nest: LoopNest, config: LaunchConfig, arch: Arch, clusters: int) -> int:
     """How many of the grid's `clusters` ahead each asks the cache for rows; 0 where that does not pay.
 
-    It pays where a block goes long without loading, unless instructions are what limits it.
+    It pays where a block goes long without loading, unless instructions are what limits it. Light rounds with no
+    stores after them are too short for that.
     """
     computes = needs_registers(nest) if nest.is_outer else is_costly(nest) and config.group.threads_per_row >= 8
     shared = [view.name for view in shared_inputs(nest)]
-    waits = bool(shared or nest.formula.earlier_rounds) and not nest.is_outer and config.group.threads_per_row == WARP
+    has_passes = bool(nest.outputs and (shared or nest.formula.earlier_rounds))
+    waits = has_passes and not nest.is_outer and config.group.threads_per_row == WARP
     pauses = computes or waits or config.group.max_blocks > 1
     if config.kernel != "resident" or not needs_row_twice(nest) or nest.formula.draws or not pauses:
         return 0

@@ -18,6 +18,8 @@ _TWICE = (32, 4, 1, 1024), (40, 4, 16, 768), (48, 8, 16, 768), _LARGE, _LARGEST
 _TWICE_SPARING = (40, 1, 1, 512), (32, 4, 1, 512), (48, 4, 16, 512), (48, 8, 16, 512), _LARGE_SPARING, _LARGEST
 # With several rounds or many inputs, a cluster would come early and wait often, so a row stays in one block if it can.
 _IN_ONE_BLOCK = (32, 4, 1, 1024), (32, 8, 1, 1024), (48, 8, 1, 768), (64, 8, 1, 768), (64, 16, 1, 512)
+# Where instructions are the limit, a thread takes many elements to repay its share of the row's statistics.
+_AMPLE = (64, 4, 8, 512), (64, 8, 16, 512)
 _TWICE_IN_ONE_WARP, _TWICE_IN_ONE_WARP_SPARING = ((32, 1, 16, 1024),), ((32, 1, 16, 512),)
 # A row that is needed once is resident only for the sake of a close fit.
 _ONCE_COSTLY = ((48, 4, 1, 768),)
@@ -69,11 +71,18 @@ def _short(nest: LoopNest, one_warp: bool) -> LaunchConfig | None:
     return config.in_one_warp(nest, lanes, vectors, threads)
 
 
+def _widens(nest: LoopNest) -> bool:
+    """Whether 16-bit elements are computed in float32, and so bring few bytes for their instructions."""
+    return config.element_bytes(nest) < nest.formula.dtype.itemsize and not config.needs_registers(nest)
+
+
 def _budgets(nest: LoopNest, one_warp: bool) -> tuple[tuple[int, int, int, int], ...]:
     if config.needs_row_twice(nest):
         usual, sparing = (_TWICE_IN_ONE_WARP, _TWICE_IN_ONE_WARP_SPARING) if one_warp else (_TWICE, _TWICE_SPARING)
         if config.needs_registers(nest):
             return sparing
+        if nest.formula.exp_count and len(config.wide_inputs(nest)) > 1 and _widens(nest) and not one_warp:
+            return usual[0], *_AMPLE, *usual[1:]
         is_heavy = nest.formula.earlier_rounds or len(config.wide_inputs(nest)) > 2
         return (*_IN_ONE_BLOCK, *usual) if is_heavy and not one_warp else usual
     if one_warp or nest.formula.may_skip_rows:
@@ -81,15 +90,26 @@ def _budgets(nest: LoopNest, one_warp: bool) -> tuple[tuple[int, int, int, int],
     return _ONCE_COSTLY if is_costly(nest) else _ONCE_REDUCING if reduces(nest) else _ONCE_ELEMENTWISE
 
 
-def _resident(nest: LoopNest, arch: Arch, budget: RegisterBudget, lanes: int, interleave: int) -> LaunchConfig | None:
+def _resident(
+    nest: LoopNest, arch: Arch, budget: RegisterBudget, lanes: int, interleave: int, keeps_exps: bool = False
+) -> LaunchConfig | None:
+    """With `keeps_exps`, the budget's registers hold each element's exponentials in place of its inputs."""
     vectors = config.fitting_vectors(nest, lanes, budget.registers)
+    if keeps_exps:
+        vectors = min(vectors, budget.registers // (nest.formula.exp_count * lanes))
     if interleave == 2:  # loads of pairs need registers to spare
         vectors -= vectors // 8
     found = config.in_warps(nest, arch, budget, lanes, RowGroup(WARP, vectors, interleave=interleave))
+    if found and keeps_exps:
+        found = found._replace(group=replace(found.group, keeps_decoded=True))
     if found is None or (not nest.batch_invariant and nest.row_count <= _FEW_ROWS):
         return found
     # Large blocks in a cluster of middling size would leave multiprocessors idle.
-    blocks = arch.max_blocks if budget in (_LARGE, _LARGE_SPARING, _LARGEST) and found.blocks > 1 else found.blocks
+    blocks = found.blocks
+    if budget in _AMPLE:
+        blocks = min(config.power_of_two(blocks), arch.max_blocks)
+    elif budget in (_LARGE, _LARGE_SPARING, _LARGEST) and blocks > 1:
+        blocks = arch.max_blocks
     full, vectors = config.bracket(_TILE_VECTORS, ceil_div(nest.length, WARP * lanes * found.warps * blocks))
     return found._replace(group=replace(found.group, vectors=vectors, full_vectors=full), blocks=blocks)
 
@@ -114,6 +134,10 @@ def config_for(nest: LoopNest, arch: Arch, one_warp: bool) -> LaunchConfig:
         lanes = config.dividing_lanes(nest.columns[-1], lanes)
     elif not _has_whole_vectors(nest):
         interleave = 2 if lanes == 8 else 1
+    if nest.formula.prefers_kept_exps and nest.outputs and nest.formula.reduces and _widens(nest) and not one_warp:
+        for budget in (*_AMPLE, _LARGE, _LARGEST):
+            if resident := _resident(nest, arch, RegisterBudget(*budget), lanes, interleave, keeps_exps=True):
+                return resident
     for budget in _budgets(nest, one_warp):
         if resident := _resident(nest, arch, RegisterBudget(*budget), lanes, interleave):
             return resident
