@@ -115,8 +115,8 @@ def _draw(
     k = problem.options["top_k"] if problem.options["top_k"] < problem.length else 0
     has_small_k, has_large_k = (True, True) if top_ks else (1 < k <= SMALL_K, k > SMALL_K)
     has_trials = top_ks is not None or not has_small_k
-    weighs_all = has_trials and (top_ps is not None or problem.options["top_p"] < 1)
-    formula = replace(formula, list_size=SHORT_LIST * has_small_k, weighs_all=weighs_all)
+    has_nucleus = has_trials and (top_ps is not None or problem.options["top_p"] < 1)
+    formula = replace(formula, list_size=SHORT_LIST * has_small_k, has_nucleus=has_nucleus)
     return replace(
         problem,
         formula=replace(formula, has_trials=has_trials, has_large_k=has_large_k),

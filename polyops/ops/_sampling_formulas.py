@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyops.codegen.formula import Index, Named, Scope, Vectors, column_index
-from polyops.codegen.selection.draws import Draws, Weights
-from polyops.codegen.selection.formula import SMALL_K, Selection
+from polyops.codegen.selection.draws import MASS_WORDS, Draws, Weights
+from polyops.codegen.selection.formula import BIN_WORDS, SMALL_K, Selection
 from polyops.codegen.selection.highest import Highest, exact_cut
 from polyops.codegen.selection.ranked_row import RankedRow
 from polyops.codegen.selection.ranking import Rank, RankVariable, float_of
@@ -33,12 +33,16 @@ def _are_valid(row: Scope) -> Value:
 class Sampling(Selection):
     """An option with a value per row is an operand, which hides the constant or the scalar of its name.
 
-    Code that no row can need is left out, which changes no token. A small top-k needs the list, and top-p without one
-    weighs all.
+    Code that no row can need is left out, which changes no token. Only a small top-k needs the list.
     """
 
     has_trials: bool = True  # some row may have no small top-k
     has_large_k: bool = False
+    has_nucleus: bool = False  # some such row may have a top-p
+
+    @property
+    def shared_words(self) -> int:
+        return BIN_WORDS if self.has_large_k else MASS_WORDS * self.has_nucleus
 
     def constants(self, problem: Problem) -> dict[str, Any]:
         return {**super().constants(problem), **problem.options}
@@ -63,7 +67,7 @@ class Sampling(Selection):
             if self.has_large_k:
                 with when(has_k):
                     cut.set(exact_cut(row, finite, k))
-            if self.weighs_all:
+            if self.has_nucleus:
                 return draws.from_nucleus(cut.value, top_p, is_cut=self.has_large_k)
             return draws.by_trials(cut.value, 1)[0]
 
@@ -77,7 +81,8 @@ class Sampling(Selection):
         is_greedy |= top == math.inf
         with when(_are_valid(options) & (top > -math.inf)):
             token.set(branch(~is_greedy, lambda: self._drawn(row), row.first_column))
-        with when((team.thread == 0) & row.peers.leads):
+        row.peers.dismiss_helpers()
+        with when(team.thread == 0):
             ids = team.operand("ids")
             team.write(ids, row.row, None, team.emitter.encode(ids, token.value))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from polyops.codegen.selection.formula import LONG_LIST, LONGEST_ROW, SHORT_LIST, SMALL_K, Selection
+from polyops.codegen.selection.formula import BIN_WORDS, LONG_LIST, LONGEST_ROW, SHORT_LIST, SMALL_K, Selection
 from polyops.codegen.selection.highest import Highest
 from polyops.codegen.selection.ranked_row import RankedRow
 from polyops.codegen.selection.ranking import Rank
@@ -25,6 +25,10 @@ LARGEST_K = 2048
 
 @dataclass(frozen=True)
 class TopK(Selection):
+    @property
+    def shared_words(self) -> int:
+        return BIN_WORDS if self.list_size > SHORT_LIST else 0
+
     def constants(self, problem: Problem) -> dict[str, Any]:
         return {**super().constants(problem), "k": problem.options["k"]}
 

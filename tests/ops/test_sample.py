@@ -15,6 +15,8 @@ from scipy import stats
 
 import polyops
 from polyops import ops
+from polyops.backends.cpu.schedule import selection
+from polyops.core import registry
 from polyops.dispatch import cache
 from polyops.testing import reference
 from polyops.testing.parity import assert_close
@@ -181,18 +183,51 @@ def test_a_row_with_its_own_seed_has_the_same_token_in_any_batch(classes, numba_
         assert_array_equal(found, together[rows])
 
 
+@pytest.fixture
+def planned_anew():
+    """For a test that changes the threads or the tuning."""
+    registry.forget_plans()
+    yield
+    polyops.set_num_threads(None)
+    registry.forget_plans()
+
+
+@pytest.mark.usefixtures("planned_anew")
 @pytest.mark.parametrize("top_p", [0.9, 0.05])
 def test_layout_dtype_and_threads_change_no_token(top_p):
     logits = every_kind(300_001)[:3].astype(np.float16)
     options = {"top_p": top_p, "seed": 2**64 - 1, "offset": 2**63}
-    expected, threads = ops.sample(logits.astype(np.float32), **options), polyops.get_num_threads()
-    assert_array_equal(ops.sample(np.asfortranarray(logits), **options), expected)
-    try:
-        for count in (1, 2, 7):
+    expected = ops.sample(np.asfortranarray(logits), **options)
+    for count in (1, 2, 7):
+        polyops.set_num_threads(count)
+        assert_array_equal(ops.sample(logits.astype(np.float32), **options), expected)
+
+
+MANY_SWEEPS = {"top_k": 70_000, "top_p": 0.02, "seed": 9}
+
+
+@pytest.mark.usefixtures("planned_anew")
+@pytest.mark.parametrize("sweeps", [3, 10])
+def test_threads_that_share_many_sweeps_or_fall_behind_change_no_token(sweeps, monkeypatch):
+    """This is how a GPU's blocks share a row. With more threads than cores, some waits are in vain."""
+    monkeypatch.setattr(selection, "_SHARED_SWEEPS", sweeps)
+    for logits in every_kind(300_001):
+        tokens = set()
+        for count in (1, 2, 2, 5):
             polyops.set_num_threads(count)
-            assert_array_equal(ops.sample(logits.astype(np.float32), **options), expected)
-    finally:
-        polyops.set_num_threads(threads)
+            tokens.add(ops.sample(logits, **MANY_SWEEPS))
+        assert len(tokens) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("planned_anew")
+def test_more_blocks_on_a_row_than_can_run_at_once_change_no_token(monkeypatch):
+    from polyops.backends.cuda.runtime import launch
+
+    logits, arch = every_kind(4_000_000)[:4], launch.arch_of(0)
+    monkeypatch.setattr(launch, "arch_of", lambda ordinal: arch._replace(multiprocessors=10_000))
+    assert_array_equal(ops.sample(logits, **MANY_SWEEPS, device="cuda"), ops.sample(logits, **MANY_SWEEPS))
+    assert_array_equal(ops.top_k(logits, 2000, device="cuda")[1], ops.top_k(logits, 2000)[1])
 
 
 def test_seed_offset_and_row_are_independent_inputs(numba_backend):

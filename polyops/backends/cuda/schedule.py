@@ -130,11 +130,12 @@ def _writes_whole_lines_in_halves(nest: LoopNest) -> bool:
 
 def _for_selection(nest: LoopNest, formula: Selection, arch: Arch, misaligned: Names) -> Schedule:
     configs = selection.configs_for(nest, formula, arch)
-    has_workspace = len(configs) > 1
+    has_workspace, tallies = len(configs) > 1, selection.SHARED_SWEEPS if configs[-1].blocks > 1 else 0
+    row_bytes = formula.row_bytes(nest.length, tallies) if has_workspace else 0
     nest = replace(nest, is_outer=False, arguments={**nest.arguments, **({WORKSPACE: INT64} if has_workspace else {})})
 
     def grid(config: LaunchConfig) -> Grid:
-        sizes = {"warps": config.warps, "blocks": config.blocks}
+        sizes = {"warps": config.warps, "blocks": config.blocks, "tallies": tallies, "row_bytes": row_bytes}
         sizes["count"] = blocks = nest.row_count * config.blocks  # which also decides the width of the indices
         layout, fixed = _bind(nest, config, misaligned, {"grid.blocks": config.blocks}, sizes)
         ragged = bool(nest.length % config.lanes)
@@ -142,7 +143,7 @@ def _for_selection(nest: LoopNest, formula: Selection, arch: Arch, misaligned: N
         overlaps = key.overlaps_launch and has_workspace
         return Grid(concrete(key), fixed, blocks, (WARP * config.warps, 1), 1, overlaps)
 
-    return Schedule(list(map(grid, configs)), nest.row_count * formula.row_bytes(nest.length) if has_workspace else 0)
+    return Schedule(list(map(grid, configs)), nest.row_count * row_bytes)
 
 
 def schedule_for(nest: LoopNest, arch: Arch, misaligned: Names = frozenset()) -> Schedule | None:

@@ -31,6 +31,7 @@ _TOTAL_BITS = 62  # that a row's weights may add up to
 _ROUNDER = 2.0**23  # adding it leaves the nearest integer in the lowest bits
 _TRIAL_BITS = 28  # of Philox's counter, below the row number
 _CANDIDATES = 3  # that one sweep tests against top-p
+MASS_WORDS = 1 + _CANDIDATES
 _NO_DRAW = int(np.iinfo(INT64).max)
 
 
@@ -142,17 +143,24 @@ class Draws:
         """The weight of what reaches the cut, and then of what precedes each candidate."""
         team, float_cut = self.team, cut.as_float()
         lanes = team.lanes if team.threads == 1 else 1  # a GPU's thread has no vector registers
-        sums = [Variable(constant(0, INT64, lanes)) for _ in range(1 + len(candidates))]
+        masses, words = team.table("masses", INT64, MASS_WORDS), list(map(int32, range(MASS_WORDS)))
 
-        def add(values: Value, columns: Value) -> None:
+        def add(sums: list[Variable], values: Value, columns: Value) -> None:
             ranks, weights = Rank(values, columns), self.weights(values)
             terms = [where(ranks.reaches(float_cut), weights, 0) if is_cut else weights]
             terms += [where(ranks.precedes(candidate), weights, 0) for candidate in candidates]
             for total, term in zip(sums, terms, strict=True):
                 total.set(total.value + (term if lanes > 1 else term.reduce(operator.add)))
 
-        self.row.sweep(cut, add, is_shared=True)
-        return self.row.peers.join(team.over_team(tuple(one.value.reduce(operator.add) for one in sums), operator.add))
+        with self.row.peers.adding_up(masses, MASS_WORDS):
+            sums = [Variable(constant(0, INT64, lanes)) for _ in words]
+            self.row.sweep(cut, functools.partial(add, sums))
+            totals = team.over_team(tuple(one.value.reduce(operator.add) for one in sums), operator.add)
+            with when(team.thread == 0):
+                for word, total in zip(words, totals, strict=True):
+                    masses.store(word, total)
+            team.barrier()
+        return tuple(map(masses.load, words))
 
     def from_nucleus(self, cut: Rank, top_p: Value, is_cut: bool) -> Value:
         """A draw from what top-p keeps of the elements that reach the cut. `is_cut` says if that may drop any weight.
@@ -173,5 +181,4 @@ class Draws:
                     token.set(where(_in_nucleus(before, whole.value, top_p), column, token.value))
                 best = functools.reduce(higher, candidates)
                 narrowed.set(Rank(key_of(best.key), best.column - 1))
-                token.set(where(self.row.peers.leads, token.value, 0))  # the others stop, and their token is not used
         return token.value

@@ -19,7 +19,8 @@ MOST_CHUNKS = 1 << CHUNK_COUNT_BITS
 LONGEST_ROW = 1 << 30  # columns are counted in an int32
 SHORT_LIST, LONG_LIST = 512, 2560  # the room that a kernel may have for listed elements
 SMALL_K = 256  # the short list serves up to this k. Seeded draws depend on it too
-TALLY_WORDS = 8  # int64s in which a row's teams count themselves and add up their sums
+BIN_BITS = 9  # that one pass of a radix select settles
+BIN_WORDS = 1 << BIN_BITS - 1  # its counts, as int64s that hold two each
 
 
 def chunk_bits(length: int) -> int:
@@ -40,21 +41,21 @@ class Selection(Formula):
 
     masked: bool = False
     list_size: int = 0  # the most elements that `select` lists at once
-    weighs_all: bool = False  # `select` may add up most of a row, which is worth sharing among teams
 
     max_count = 1
 
-    def row_bytes(self, length: int) -> int:
-        """A row's part of the workspace, where the stages run apart: its tally, and then its maxima."""
-        return 8 * (TALLY_WORDS + ceil_div(chunk_count(length) * self.dtype.itemsize, 8))
+    @property
+    def shared_words(self) -> int:
+        """The most int64 sums in one of the sweeps that teams may share. 0 if its sweeps are too short for that."""
+        return 0
+
+    def row_bytes(self, length: int, tallies: int = 0) -> int:
+        """A row's workspace: its maxima, and then a tally for each shared sweep, with a count of teams and the sums."""
+        return 8 * (ceil_div(chunk_count(length) * self.dtype.itemsize, 8) + tallies * (1 + self.shared_words))
 
     def constants(self, problem: Problem) -> dict[str, Any]:
-        length = problem.length
-        return {
-            "chunk_bits": chunk_bits(length),
-            "chunk_count": chunk_count(length),
-            "row_bytes": self.row_bytes(length),
-        }
+        chunks = {"chunk_bits": chunk_bits(problem.length), "chunk_count": chunk_count(problem.length)}
+        return {**chunks, "maxima_bytes": self.row_bytes(problem.length)}
 
     def element(self, at: Scope) -> Value:
         """What is ranked."""

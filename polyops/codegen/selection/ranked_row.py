@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from polyops.codegen.emitter import Row
-from polyops.codegen.selection.formula import SHORTEST_CHUNK_BITS, TALLY_WORDS
+from polyops.codegen.selection.formula import SHORTEST_CHUNK_BITS
 from polyops.codegen.selection.peers import Peers
 from polyops.codegen.selection.ranking import Rank, key_dtype, key_of
 from polyops.codegen.selection.team import Table, Team, int32
@@ -17,17 +18,23 @@ from polyops.core.dtypes import INT32, INT64
 _PIECE = 1 << SHORTEST_CHUNK_BITS  # the columns that a sweep gives to a warp at once
 
 
+class Share(NamedTuple):
+    """A team's part in one stage of a row."""
+
+    workspace: Value  # the row's
+    tallies: Value  # how many it holds
+    number: Value
+    teams: Value
+
+
 class RankedRow:
-    def __init__(self, team: Team, row: Row, workspace: Value | None, part: Value, parts: Value) -> None:
-        """`workspace` is the row's, if any. The team is number `part` of the `parts` that share this stage."""
+    def __init__(self, team: Team, row: Row, share: Share | None) -> None:
+        """Without a share, the team has the row to itself and keeps its maxima."""
         self.team, self.row, self.length = team, row, team.length
-        dtype = key_dtype(team.formula.dtype)
-        if workspace is None:
-            self.maxima, tally = team.table("maxima", dtype, team.most_chunks), team.table("tally", INT64, TALLY_WORDS)
-        else:
-            self.maxima, tally = team.workspace(dtype, workspace + 8 * TALLY_WORDS), team.workspace(INT64, workspace)
-        self.peers = Peers(team, tally, part, parts)
-        self.scope, self.formula = team.emitter.scope(row), team.formula
+        self.scope, self.formula, dtype = team.emitter.scope(row), team.formula, key_dtype(team.formula.dtype)
+        self.maxima = team.workspace(dtype, share.workspace) if share else team.table("maxima", dtype, team.most_chunks)
+        workspace, tally_count, number, teams = share or (constant(0), int32(0), int32(0), int32(1))
+        self.peers = Peers(team, number, teams, team.workspace(INT64, workspace + self.scope.maxima_bytes), tally_count)
         self.chunk_bits, self.chunk_count = self.scope.chunk_bits.astype(INT32), self.scope.chunk_count.astype(INT32)
         self.chunk_columns = minimum(int32(1) << self.chunk_bits, self.length)
         self._warp, self._place_in_warp = team.thread // team.warp_threads, team.thread % team.warp_threads
@@ -42,9 +49,8 @@ class RankedRow:
         """The first stage: it stores a key for each of this team's chunks."""
         team, formula, at_once = self.team, self.formula, self.team.loads_at_once
         first_chunk, stop_chunk = self.peers.share_of(self.chunk_count)
-        if formula.weighs_all:
-            with when(self.peers.leads):
-                self.peers.clear_tally()
+        if formula.shared_words:
+            self.peers.clear_tallies()
         with for_range(first_chunk + self._warp * at_once, stop_chunk, team.warps * at_once) as first:
             chunks = [first + number for number in range(at_once)]
             largest = [Variable(constant(formula.lowest, formula.dtype, team.lanes)) for _ in chunks]
@@ -56,6 +62,11 @@ class RankedRow:
             for chunk, key in zip(chunks, keys, strict=True):
                 with when((self._place_in_warp == 0) & (chunk < stop_chunk)):
                     self.maxima.store(chunk, key)
+
+    def select(self) -> None:
+        """The second stage."""
+        with self.peers.selecting():
+            self.formula.select(self)
 
     def best_in(self, chunk: Value) -> Rank:
         """No element of the chunk precedes this."""
@@ -79,6 +90,7 @@ class RankedRow:
     def first_column(self) -> Value:
         """Where the element lies that ranks first."""
         none = int32(np.iinfo(INT32).max)
+        self.peers.dismiss_helpers()
 
         def start_if_top(chunk: Value) -> Value:
             return where(self.maxima.load(chunk) == self.top, chunk << self.chunk_bits, none)
@@ -90,11 +102,11 @@ class RankedRow:
         )
         return self.team.over_team((found.value.reduce(minimum),), minimum)[0]
 
-    def _chunks_reaching(self, cut: Rank, is_shared: bool) -> tuple[Table, Value]:
+    def _chunks_reaching(self, cut: Rank) -> tuple[Table, Value]:
         """A list of them, in any order, and its length."""
         team = self.team
         chunks, count = team.table("chunks", INT32, team.most_chunks), team.table("chunk_count", INT32, 1)
-        start, stop = self.peers.share_of(self.chunk_count) if is_shared else (int32(0), self.chunk_count)
+        start, stop = self.peers.share_of(self.chunk_count)
         with (
             team.clearing(count, 1),
             for_range(start + team.thread, stop, team.threads) as chunk,
@@ -103,12 +115,12 @@ class RankedRow:
             chunks.store(count.increment(int32(0)), chunk)
         return chunks, count.load(int32(0))
 
-    def sweep(self, cut: Rank, visit: Callable[[Value, Value], None], is_shared: bool = False) -> None:
+    def sweep(self, cut: Rank, visit: Callable[[Value, Value], None]) -> None:
         """Calls `visit` with the values and columns of vectors, which include every element that reaches the cut.
 
-        Lanes past the row's end rank after all others. In a shared sweep, each of the peers takes a share.
+        Lanes past the row's end rank after all others. A team that has peers takes only its share.
         """
-        team, (chunks, count) = self.team, self._chunks_reaching(cut, is_shared)
+        team, (chunks, count) = self.team, self._chunks_reaching(cut)
         piece_bits = self.chunk_bits - SHORTEST_CHUNK_BITS
         pieces = count << piece_bits
 

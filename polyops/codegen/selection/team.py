@@ -45,6 +45,10 @@ class Table:
         """Adds to an int64, whatever other teams do meanwhile, and returns what it was. No access passes a fence."""
         raise NotImplementedError
 
+    def watch(self, index: Value) -> Value:
+        """Loads an int64 that other teams add to. Later loads see what those teams wrote before their fences."""
+        raise NotImplementedError
+
     def search(self, count: Value | int, target: Value) -> Value:
         """The first of `count` rising entries that is over `target`, or else the last."""
         first, size = Variable(int32(0)), Variable(int32(0) + count)

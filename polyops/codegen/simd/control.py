@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from polyops.codegen.simd.target import builder
-from polyops.codegen.simd.value import Value, agree
+from polyops.codegen.simd.value import Value, agree, when
 
 
 class Variable:
@@ -43,3 +43,17 @@ def for_range(start: Value, stop: Value | int, step: Value | int = 1) -> Iterato
     with while_loop(lambda: counter.value < stop):
         yield counter.value
         counter.set(counter.value + step)
+
+
+@contextmanager
+def leavable() -> Iterator[Callable[[Value], None]]:
+    """A block with a function that jumps to its end if a condition holds."""
+    end = builder().append_basic_block("end")
+
+    def leave_if(condition: Value) -> None:
+        with when(condition):
+            builder().branch(end)
+
+    yield leave_if
+    builder().branch(end)
+    builder().position_at_end(end)

@@ -12,12 +12,13 @@ from polyops.backends.cpu.schedule.runs import COMBINE, PARTIAL
 from polyops.backends.cpu.tuning import LINE_BYTES
 from polyops.codegen.emitter import Row
 from polyops.codegen.formula import Vectors
-from polyops.codegen.selection.formula import MOST_CHUNKS, TALLY_WORDS
-from polyops.codegen.selection.ranked_row import RankedRow
+from polyops.codegen.selection.formula import MOST_CHUNKS
+from polyops.codegen.selection.ranked_row import RankedRow, Share
 from polyops.codegen.selection.team import Table, Team
 from polyops.codegen.simd import Value, branch, constant, when, where
 from polyops.codegen.simd.control import Variable, for_range, while_loop
 from polyops.codegen.simd.target import builder
+from polyops.codegen.simd.value import llvm_type
 from polyops.codegen.split import WORKSPACE
 from polyops.core.dtypes import BOOL, INT32, INT64
 from polyops.core.shapes import ceil_div
@@ -42,6 +43,10 @@ class HostTable(Table):
     def add(self, index: Value, value: Value, is_fence: bool = False) -> Value:
         pointer = machine.pointer(self.address(index), value.llvm.type)
         return value.like(builder().atomic_rmw("add", pointer, value.llvm, "seq_cst"))
+
+    def watch(self, index: Value) -> Value:
+        kind = llvm_type(self.dtype)
+        return Value(builder().load_atomic(machine.pointer(self.address(index), kind), "acquire", 8), self.dtype)
 
 
 class OneThread(Team):
@@ -113,10 +118,11 @@ def run_task(emitter: CpuEmitter, task: Value, scratch: Value) -> None:
     team, stages = OneThread(emitter, scratch), emitter.param("selection.stages")
     number, part = emitter.divide(task, "selection.parts")
     row = emitter.open_row(CpuRow, emitter.coordinates(number, "row", emitter.layout.row_rank))
-    own = team.table("workspace", INT64, TALLY_WORDS + MOST_CHUNKS).start
-    workspace = where(stages == PARTIAL | COMBINE, own, emitter.param(WORKSPACE) + number * emitter.param("row_bytes"))
-    ranked = RankedRow(team, row, workspace, part.astype(INT32), emitter.param("selection.parts").astype(INT32))
+    shared = emitter.param(WORKSPACE) + number * emitter.param("selection.row_bytes")
+    workspace = where(stages == PARTIAL | COMBINE, team.table("maxima", INT64, MOST_CHUNKS).start, shared)
+    tallies, parts = (emitter.param(f"selection.{name}").astype(INT32) for name in ("tallies", "parts"))
+    ranked = RankedRow(team, row, Share(workspace, tallies, part.astype(INT32), parts))
     with when((stages & PARTIAL) != 0):
         ranked.find_maxima()
     with when((stages & COMBINE) != 0):
-        team.formula.select(ranked)
+        ranked.select()

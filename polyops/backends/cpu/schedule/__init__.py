@@ -69,7 +69,7 @@ def _row_per_lane(nest: LoopNest) -> Schedule:
 def schedule_for(nest: LoopNest, threads: int) -> Schedule:
     """A formula with earlier rounds must pass `fuses_rounds`."""
     if isinstance(nest.formula, Selection):
-        return selection.schedule(nest, threads)
+        return selection.schedule(nest, nest.formula, threads)
     if nest.column_results:
         return Schedule([inner.whole_rows(nest)])
     if _is_small_total(nest):

@@ -13,7 +13,7 @@ from polyops.backends.cuda.tuning.selection import FUSED_CHUNKS
 from polyops.codegen.emitter import Row
 from polyops.codegen.formula import Vectors
 from polyops.codegen.selection.formula import MOST_CHUNKS
-from polyops.codegen.selection.ranked_row import RankedRow
+from polyops.codegen.selection.ranked_row import RankedRow, Share
 from polyops.codegen.selection.team import Operator, Table, Team, int32
 from polyops.codegen.simd import Ramp, Value, constant, when, where
 from polyops.codegen.split import WORKSPACE
@@ -36,6 +36,9 @@ class DeviceTable(Table):
     def add(self, index: Value, value: Value, is_fence: bool = False) -> Value:
         return ptx.atomic_add(f"acq_rel.gpu.{self.space}" if is_fence else self.space, self.address(index), value)
 
+    def watch(self, index: Value) -> Value:
+        return ptx.load(f"acquire.gpu.{self.space}", self.dtype, self.address(index), 1)
+
 
 class Block(Team):
     emitter: CudaEmitter
@@ -55,9 +58,10 @@ class Block(Team):
         row = emitter.locate_row(Row, emitter.coordinates(number, "row", emitter.layout.row_rank))
         row = emitter.begin_row(row) if reads_options else row
         if not self.has_workspace:
-            return RankedRow(self, row, None, int32(0), int32(1))
-        workspace = emitter.param(WORKSPACE) + number * emitter.param("row_bytes")
-        return RankedRow(self, row, workspace, part.astype(INT32), emitter.setting("blocks").view(INT32))
+            return RankedRow(self, row, None)
+        workspace = emitter.advanced(emitter.param(WORKSPACE), number, emitter.param("grid.row_bytes"))
+        tallies, blocks = (emitter.setting(name).view(INT32) for name in ("tallies", "blocks"))
+        return RankedRow(self, row, Share(workspace, tallies, part.astype(INT32), blocks))
 
     def workspace(self, dtype: np.dtype, address: Value) -> Table:
         return DeviceTable(dtype, address, "global")

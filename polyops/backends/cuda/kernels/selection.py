@@ -18,4 +18,4 @@ def select(emitter: CudaEmitter) -> None:
     if not team.has_workspace:
         row.find_maxima()
         team.barrier()
-    team.formula.select(row)
+    row.select()
