@@ -92,7 +92,7 @@ class Library:
         return False
 
     def is_captured(self, array: Any) -> bool:
-        """Whether work on this array now does."""
+        """Whether work on this array now goes into a CUDA graph."""
         return self.is_capturing(self.device(array))
 
     def is_traced(self, array: Any) -> bool:

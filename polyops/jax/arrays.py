@@ -154,8 +154,9 @@ class JaxArrays(Library):
 
 
 def _flatten_mask(mask: DropoutMask) -> tuple[Arrays, Any]:
-    """An int as seed may not fit in a JAX array, and so is static."""
-    seed = mask.seed if isinstance(mask.seed, int) else None
+    """A 64-bit seed on the host may not fit in a JAX array, and so is static."""
+    is_static = isinstance(mask.seed, int) or (isinstance(mask.seed, np.ndarray) and mask.seed.itemsize == 8)
+    seed = int(mask.seed) % 2**64 if is_static and not np.ndim(mask.seed) else None
     return (mask.seed if seed is None else None,), (mask.shape, mask.ratio, seed, mask.offset, mask.training)
 
 

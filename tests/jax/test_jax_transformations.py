@@ -160,6 +160,7 @@ def test_a_seed_on_the_host_keeps_all_its_bits(seed):
     y, mask = jax.jit(lambda x: ops.dropout(x, seed=seed))(X)
     assert_array_equal(y, dropped(X, int(seed)))
     assert_array_equal(ops.dropout_grad(jnp.asarray(X), mask), y)
+    assert_array_equal(jax.jit(ops.dropout_grad)(X, ops.dropout(jnp.asarray(X), seed=seed)[1]), y)
 
 
 @pytest.mark.parametrize(

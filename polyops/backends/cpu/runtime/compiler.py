@@ -16,9 +16,8 @@ from polyops.core.problem import Role
 
 def object_code(module_name: str, function_name: str, key: Any) -> bytes:
     """The entry point's name, a newline, and the code of a C function of four int64 arguments."""
-    module = importlib.import_module(
-        ("" if module_name.startswith("polyops.") else "polyops.backends.cpu.") + module_name
-    )
+    package = "" if module_name.startswith("polyops.") else "polyops.backends.cpu."
+    module = importlib.import_module(package + module_name)
     function = getattr(module, function_name)
     if isinstance(key, KernelKey) and key.layout.formula.earlier_rounds:
         function = with_earlier_rounds(function, len(key.layout.formula.earlier_rounds))
