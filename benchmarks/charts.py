@@ -1,4 +1,4 @@
-"""Draws a benchmark's JSON: `python -m benchmarks.charts results/cuda.json chart.png`."""
+"""Draws the JSON of `benchmarks` or of `benchmarks.models`: `python -m benchmarks.charts results/cuda.json chart.png`."""
 
 import argparse
 import json
@@ -12,12 +12,33 @@ COLOURS = {
     "polyops": "#000000",
     "PyTorch": "#d55e00",
     "torch.compile": "#e69f00",
+    "Liger": "#0072b2",
     "cuDNN": "#009e73",
     "ONNX Runtime": "#009e73",
     "JAX": "#0072b2",
     "CuPy": "#cc79a7",
     "SciPy": "#cc79a7",
 }
+
+
+JOBS = {"full": "A training step", "ragged": "A step on small, ragged batches", "token": "A generated token"}
+
+
+def whole_steps(results):
+    figure, panels = pyplot.subplots(1, len(JOBS), figsize=(10, 3.4), layout="constrained", sharey=True)
+    for axes, (job, title) in zip(panels, JOBS.items(), strict=True):
+        for place, jobs in enumerate(results.values()):
+            speeds = {name: jobs[job]["stock"]["ms"] / one["ms"] for name, one in jobs[job].items() if name != "stock"}
+            for number, (name, speed) in enumerate(speeds.items()):
+                middle = place + 0.28 * (number - (len(speeds) - 1) / 2)
+                bar = axes.bar(middle, speed, 0.26, color=COLOURS[name], label=name if place == 0 else None)
+                axes.bar_label(bar, fmt="%.1f", fontsize=8)
+        axes.axhline(1, color="grey", linestyle="--", label="stock")
+        axes.set_xticks(range(len(results)), results, fontsize=9)
+        axes.set_title(title)
+    panels[0].set_ylabel("speed, as a multiple of stock")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    return figure
 
 
 def bandwidth_against_length(results):
@@ -42,4 +63,5 @@ if __name__ == "__main__":
     parser.add_argument("json", type=Path)
     parser.add_argument("image", type=Path)
     options = parser.parse_args()
-    bandwidth_against_length(json.loads(options.json.read_text())).savefig(options.image, dpi=110)
+    results = json.loads(options.json.read_text())
+    (bandwidth_against_length if "suites" in results else whole_steps)(results).savefig(options.image, dpi=110)
