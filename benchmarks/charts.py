@@ -1,4 +1,4 @@
-"""Draws the JSON of `benchmarks` or of `benchmarks.models`: `python -m benchmarks.charts results/cuda.json chart.png`."""
+"""Draws the JSON of `benchmarks` or `benchmarks.models`: `python -m benchmarks.charts cuda.json chart.png`."""
 
 import argparse
 import json
