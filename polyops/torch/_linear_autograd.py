@@ -95,6 +95,11 @@ def _check_shapes(heads: Sequence[Head]) -> None:
                 f"{weight_name} must have shape (classes, features), with the features last in {input_name}, "
                 f"but they have shapes {tuple(weight.shape)} and {tuple(inputs.shape)}"
             )
+        if len(weight) != len(heads[0].weight):
+            raise ArgumentError(
+                f"{weight_name} has {len(weight)} classes, but linear_weight has {len(heads[0].weight)}: "
+                "cut a padded head to the other's size"
+            )
         if bias is not None and bias.shape != weight.shape[:1]:
             raise ArgumentError(f"{bias_name} has shape {tuple(bias.shape)}, but must have shape ({len(weight)},)")
 

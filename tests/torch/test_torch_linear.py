@@ -345,6 +345,10 @@ def test_bad_arguments_are_named():
         r"need shape \(3, 23\)": lambda: PF.linear_token_logprobs(x, weight, labels[1:]),
         "holds 203": lambda: PF.linear_cross_entropy(x, weight, torch.full(TOKENS, CLASSES)),
         "max_bytes must be a whole number": lambda: PF.linear_cross_entropy(x, weight, labels, max_bytes="1 GB"),
+        "has 200 classes, but": lambda: PF.linear_kl_divergence(x, weight, x.detach(), weight.detach()[:200]),
+        "has 203 classes, but": lambda: PF.linear_kl_divergence(x, weight[:200], x.detach(), weight.detach()),
+        "target_logits has shape": lambda: PF.linear_kl_divergence(x, weight, x.detach()[1:], weight.detach()),
+        "weight has shape": lambda: PF.linear_cross_entropy(x, weight, labels, weight=torch.ones(CLASSES + 1)),
         "target_weight requires grad": lambda: PF.linear_kl_divergence(x, weight, x.detach(), weight),
     }.items():
         with pytest.raises(polyops.PolyopsError, match=f"^linear_.*{message}"):
