@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,7 @@ class Activation:
     name: str
     function: Callable[[Tensor], Tensor]
     gated: Callable[[Tensor, Tensor], Tensor]
+    settings: _probes.Settings = ()  # of the module that computes it
 
     def __str__(self) -> str:
         return f"{self.name}, in one kernel"
@@ -43,7 +44,7 @@ class Activation:
 
         @functools.wraps(stock_forward)
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and not kwargs and kernels_serve(*args):
+            if len(args) == 1 and not kwargs and kernels_serve(*args) and _probes.still_has(module, self.settings):
                 return function(*args)
             return stock_forward(module, *args, **kwargs)
 
@@ -71,7 +72,8 @@ def _forward_of(module: nn.Module, is_training: bool) -> Callable[[Tensor], Tens
 
 @_probes.once_for_like_modules
 def _computed_by(module: nn.Module) -> Activation | None:
-    return matching(_forward_of(module, False), _forward_of(module, True))
+    activation = matching(_forward_of(module, False), _forward_of(module, True))
+    return activation and replace(activation, settings=_probes.settings_of(module))
 
 
 def computed_by(module: nn.Module) -> Activation | None:

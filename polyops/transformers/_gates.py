@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import operator
+import re
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,11 +17,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from polyops.torch._serving import kernels_serve
-from polyops.transformers import _activations
+from polyops.transformers import _activations, _probes
 from polyops.transformers._activations import Activation
 from polyops.transformers._parts import LeftAlone, Methods, is_watched, stock_class
 
 _METHODS = ("forward", "_apply_gate")  # the second gates the experts of a mixture
+_ACTIVATION_NAME = re.compile("silu|gelu|swish|^act(_|$|ivation)")
 
 
 class _Product(NamedTuple):
@@ -47,29 +49,33 @@ class _Product(NamedTuple):
         return self.activated.target(gate, **self.activated.kwargs)
 
 
-def _is_straight(function: Any) -> bool:
-    """Whether it has no branch and calls only PyTorch. A test such as `is None` would pass a proxy unnoticed."""
+def _obstacle(function: Any) -> str:
+    """Why proxies might not show all that the function does. A test such as `is None` would pass one unnoticed."""
     if not isinstance(function, types.FunctionType) or function.__closure__:
-        return False
-    for instruction in dis.get_instructions(function):
-        if instruction.opcode in dis.hasjrel or instruction.opname.startswith(("IS_OP", "STORE_ATTR", "STORE_GLOBAL")):
-            return False
-        if instruction.opname == "LOAD_GLOBAL":
-            found = function.__globals__.get(instruction.argval)
+        return "is decorated or nested"
+    for one in dis.get_instructions(function):
+        if one.opcode in dis.hasjrel or one.opname == "IS_OP":
+            return "has a branch"
+        is_method = one.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_in_place = one.argval.endswith("_") if is_method else one.opname == "BINARY_OP" and "=" in one.argrepr
+        if is_in_place or one.opname.startswith(("STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR", "STORE_SLICE")):
+            return "changes something in place"
+        if one.opname == "LOAD_GLOBAL":
+            found = function.__globals__.get(one.argval)
             if not isinstance(found, types.ModuleType) or found.__name__.partition(".")[0] != "torch":
-                return False
-    return all(one.kind is one.POSITIONAL_OR_KEYWORD for one in inspect.signature(function).parameters.values())
+                return f"calls {one.argval}"
+    is_plain = all(one.kind is one.POSITIONAL_OR_KEYWORD for one in inspect.signature(function).parameters.values())
+    return "" if is_plain else "has keyword-only or variable parameters"
 
 
 def _graph(function: Any) -> fx.Graph | None:
-    if not _is_straight(function):
+    if _obstacle(function):
         return None
+    _, *names = inspect.signature(function).parameters
     graph = fx.Graph()
     tracer = fx.proxy.GraphAppendingTracer(graph)
     try:
-        result = function(
-            *(fx.Proxy(graph.placeholder(name), tracer) for name in inspect.signature(function).parameters)
-        )
+        result = function(*(fx.Proxy(graph.placeholder(name), tracer) for name in ("self", *names)))
         graph.output(tracer.create_arg(result))
     except (fx.proxy.TraceError, TypeError, NotImplementedError):
         return None
@@ -97,12 +103,16 @@ def _products_in(function: Any) -> list[_Product]:
     return list(_products(graph)) if graph else []
 
 
-def _gating(activation: Activation, probed_class: type | None) -> Callable[..., Tensor]:
-    """`probed_class` is that of the module which was shown to compute the activation, or None if a function was."""
+def _gating(activation: Activation, probed: Any) -> Callable[..., Tensor]:
+    """`probed` was shown to compute the activation. It is a function, or the class of a module."""
+
+    def is_skippable(activate: Any) -> bool:
+        if stock_class(activate) is not probed:
+            return activate is probed
+        return not is_watched(activate) and _probes.still_has(activate, activation.settings)
 
     def gated(activate: Any, gate: Any, up: Any) -> Tensor:
-        is_served = kernels_serve(gate, up) and (gate.shape, gate.dtype) == (up.shape, up.dtype)
-        if is_served and (probed_class is None or (stock_class(activate) is probed_class and not is_watched(activate))):
+        if kernels_serve(gate, up) and (gate.shape, gate.dtype) == (up.shape, up.dtype) and is_skippable(activate):
             return activation.gated(gate, up)
         return activate(gate) * up
 
@@ -114,7 +124,7 @@ class Gate:
     method: str
     position: int  # among the method's products
     activation: Activation
-    probed_class: type | None
+    probed: Any
 
     def __str__(self) -> str:
         return f"{self.activation.name} gate"
@@ -123,7 +133,7 @@ class Gate:
         function = getattr(stock, self.method)
         graph = _graph(function)
         assert graph is not None
-        found, gated = list(_products(graph))[self.position], _gating(self.activation, self.probed_class)
+        found, gated = list(_products(graph))[self.position], _gating(self.activation, self.probed)
         with graph.inserting_before(found.product):
             if found.attribute:
                 activate = graph.call_function(getattr, (found.activated.args[0], found.attribute))
@@ -150,23 +160,36 @@ def _function_activation(product: _Product) -> Activation | None:
     return _activations.matching(product.function)
 
 
+def _activation_of(module: nn.Module, product: _Product) -> tuple[Activation | None, Any]:
+    """What the product's activation computes, and what was probed to show that."""
+    if product.attribute is None:
+        activation = _function_activation(product)
+        return activation, activation and activation.function
+    activate = getattr(module, product.attribute, None)
+    if isinstance(activate, nn.Module):
+        return _activations.computed_by(activate), stock_class(activate)
+    return _activations.matching(activate) if inspect.isfunction(activate) or inspect.isbuiltin(
+        activate
+    ) else None, activate
+
+
+def _may_gate(function: Any) -> bool:
+    """Whether the code names an activation and multiplies, so that a reader would wonder why it was left alone."""
+    if not inspect.isfunction(function := inspect.unwrap(function)):
+        return False
+    multiplies = any(one.argrepr in ("*", "*=") for one in dis.get_instructions(function))
+    return multiplies and any(map(_ACTIVATION_NAME.search, function.__code__.co_names))
+
+
 def recognise(module: nn.Module) -> Gate | None:
-    stock = stock_class(module)
-    for method in _METHODS:
-        for position, product in enumerate(_products_in(getattr(stock, method, None))):
-            if product.attribute is None:
-                activation, probed_class = _function_activation(product), None
-            elif isinstance(child := getattr(module, product.attribute, None), nn.Module):
-                activation, probed_class = _activations.computed_by(child), stock_class(child)
-            else:
-                continue
+    functions = {method: getattr(stock_class(module), method, None) for method in _METHODS}
+    for method, function in functions.items():
+        for position, product in enumerate(_products_in(function)):
+            activation, probed = _activation_of(module, product)
             if activation:
-                return Gate(method, position, activation, probed_class)
-    if any(word in stock.__name__.lower() for word in ("mlp", "gatedact", "experts")):
-        is_read = any(_graph(getattr(stock, method, None)) for method in _METHODS)
-        raise LeftAlone(
-            "it has no SiLU or GELU whose only use is to multiply another tensor"
-            if is_read
-            else "its code has branches or calls helpers, so no one trace shows what it computes"
-        )
+                return Gate(method, position, activation, probed)
+    for function in filter(_may_gate, reversed(functions.values())):
+        if obstacle := _obstacle(function):
+            raise LeftAlone(f"its gate, since its code {obstacle}, which a trace could miss")
+        raise LeftAlone("it has no SiLU or GELU whose only use is to multiply another tensor")
     return None

@@ -30,6 +30,7 @@ class Norm:
     eps: str | float  # the attribute that holds it, so that a later change is followed
     parameters: tuple[str, ...]  # the attributes that hold the weight and the bias, as far as there are any
     ranks: tuple[int, ...] = ()  # of the inputs for which this was shown
+    settings: _probes.Settings = ()
 
     def __str__(self) -> str:
         return "layer norm" if self.is_centred else "RMS norm"
@@ -66,7 +67,11 @@ class Norm:
             if kwargs or len(args) != 1 or (is_one_kernel and _is_small(args[0])):
                 return stock_forward(module, *args, **kwargs)
             x, parameters = args[0], [getattr(module, name) for name in names]
-            if not kernels_serve(x, *parameters) or x.ndim not in self.ranks:
+            if (
+                not kernels_serve(x, *parameters)
+                or x.ndim not in self.ranks
+                or not _probes.still_has(module, self.settings)
+            ):
                 return stock_forward(module, x)
             if (kind := (kind_of(x), *[one.dtype for one in parameters])) not in layouts:
                 layouts[kind] = layouts_of(functools.partial(stock_forward, module), [x])
@@ -98,7 +103,8 @@ def _matching_norm(module: nn.Module) -> Norm | None:
     for eps, (is_centred, offset), parameters in itertools.product(epsilons, forms, itertools.permutations(names)):
         norm = Norm(is_centred, offset, eps, parameters)
         if norm.describes(module, _RANKS[0]):
-            return replace(norm, ranks=tuple(rank for rank in _RANKS if norm.describes(module, rank)))
+            ranks = tuple(rank for rank in _RANKS if norm.describes(module, rank))
+            return replace(norm, ranks=ranks, settings=_probes.settings_of(module, eps))
     return None
 
 

@@ -18,6 +18,7 @@ Found = TypeVar("Found")
 _MAGNITUDES = (1.0, 1e-4, 1e-2, 10.0, 1e2, 1e4)
 _TOLERANCES = {torch.float32: 2e-5, torch.float64: 1e-8}
 _PLAIN_VALUES = (type(None), bool, int, float, str, tuple)
+_MODULE_STATE = {*vars(nn.Module()), "forward", "_is_hf_initialized"}  # has no bearing on what a module computes
 
 
 @contextlib.contextmanager
@@ -70,6 +71,19 @@ def stand_in(module: nn.Module, **attributes: Any) -> nn.Module:
     return clone
 
 
+Settings = tuple[tuple[str, Any], ...]
+
+
+def settings_of(module: nn.Module, followed: Any = None) -> Settings:
+    """The plain attributes under which a module was probed, except one whose changes are followed."""
+    own = [(name, one) for name, one in vars(module).items() if name not in _MODULE_STATE and name != followed]
+    return tuple((name, one) for name, one in own if isinstance(one, _PLAIN_VALUES))
+
+
+def still_has(module: nn.Module, settings: Settings) -> bool:
+    return dict(settings).items() <= vars(module).items()
+
+
 def once_for_like_modules(recognise: Callable[[nn.Module], Found]) -> Callable[[nn.Module], Found]:
     """A model has many modules that differ only in their parameters' values, and one probe serves them all."""
     found: dict[Any, Found] = {}
@@ -85,6 +99,3 @@ def once_for_like_modules(recognise: Callable[[nn.Module], Found]) -> Callable[[
         return found[key]
 
     return cached
-
-
-_MODULE_STATE = {*vars(nn.Module()), "forward"}

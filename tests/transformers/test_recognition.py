@@ -96,6 +96,45 @@ def test_what_is_nearly_a_gate_keeps_its_results(kind):
     assert_same_step(accelerated(stock), stock)
 
 
+def gate_module(forward):
+    module = type("Block", (nn.Module,), {"forward": forward})()
+    module.gate, module.up, module.activation, module.function = (
+        nn.Linear(8, 8),
+        nn.Linear(8, 8),
+        nn.GELU(),
+        functional.silu,
+    )
+    return module
+
+
+@pytest.mark.parametrize(
+    ("forward", "said"),
+    [
+        (lambda s, x: functional.silu(s.gate(x)) * s.up(x), "SiLU gate"),
+        (lambda self, x, scale=2.0: self.up(x) * self.function(self.gate(x)) * scale, "SiLU gate"),
+        (lambda self, x, *, mask=None: self.activation(self.gate(x)) * self.up(x), "keyword-only"),
+        (lambda self, x: self.activation(self.gate(x)) * rms(self.up(x)), "calls rms"),
+        (lambda self, x: self.activation(self.gate(x)) * self.up(x).add_(1), "in place"),
+    ],
+)
+def test_a_gate_in_any_module_is_replaced_or_explained(forward, said):
+    stock, x = gate_module(forward), torch.randn(4, 8)
+    ours = accelerated(stock)
+    assert said in explain(ours)
+    assert error(ours(x), stock(x)) < 1e-6
+
+
+def test_a_module_whose_settings_change_gets_its_own_code():
+    norm = type("Norm", (nn.Module,), {"forward": lambda self, x: self.factor * rms(x)})()
+    norm.factor = 1
+    stock = nn.Sequential(norm, gate_module(lambda self, x: self.activation(self.gate(x)) * self.up(x)))
+    ours, x = accelerated(stock), torch.randn(4, 8)
+    assert "nothing" in left_alone(ours)
+    for model in (ours, stock):
+        model[0].factor, model[1].activation.approximate = 3, "tanh"
+    assert torch.equal(ours(x), stock(x))
+
+
 def test_hooks_and_changes_after_accelerate_are_followed():
     stock = tiny_model("llama")
     ours = accelerated(stock)
