@@ -17,7 +17,7 @@ from polyops.ops import _dropout, _extrema, _logsumexp, _sampling, _softmax, _su
 from polyops.torch import _internals
 from polyops.torch._composite_losses import LOSSES, composite_loss
 from polyops.torch._composites import widened
-from polyops.torch._operands import beside, listed, plain
+from polyops.torch._operands import alike, listed, plain
 from polyops.torch._replay import replayed
 
 Given = SimpleNamespace  # a gradient op's arrays and options by name, and `axes`, `call` and `scalars`
@@ -167,9 +167,9 @@ def composite_gradients(forward: Call, arrays: Arrays, tracked: Sequence[int], s
 
     They may be wider than their arrays. Autograd rounds them.
     """
-    op, like = forward.op, next(array for array in arrays if isinstance(array, Tensor))
+    op, like = forward.op, arrays[0]
     call, forward = op.backward.call(forward), forward._replace(options=plain(forward.options))
-    named = {name: beside(like, array) for name, array in zip(call.op.arrays, arrays, strict=True)}
+    named = dict(zip(call.op.arrays, alike(arrays), strict=True))
     if written_out := _WRITTEN_OUT.get(call.op):
         given = Given(**named, **dict(zip(call.op.options, plain(call.options), strict=True)))
         given.call, given.scalars = call, scalars

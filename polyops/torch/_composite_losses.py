@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polyops import ops
 from polyops.dispatch.op import Arrays, Op, Options
 from polyops.ops._cross_entropy import CROSS_ENTROPY
 from polyops.ops._kl_divergence import KL_DIVERGENCE
@@ -18,6 +19,7 @@ from polyops.ops._token_logprobs import TOKEN_LOGPROBS
 from polyops.torch._composites import widened
 from polyops.torch._errors import TorchArgumentError, TorchTypeError
 from polyops.torch._operands import alike, plain
+from polyops.torch._serving import kernels_serve
 
 
 def _check_shape(op: str, name: str, array: Tensor, shape: list[int]) -> None:
@@ -44,8 +46,6 @@ def _row_shape(logits: Tensor, axis: int) -> list[int]:
 
 def _read(op: str, logits: Tensor, axis: int, is_kept: Tensor | None, softcap: float | None) -> Tensor:
     """The logits as a kernel reads them. What a row that is left out holds reaches no result and no gradient."""
-    if not logits.is_floating_point():
-        raise TorchTypeError(f"{op}: the logits have dtype {logits.dtype}, but must hold floats")
     z = widened(logits)
     if is_kept is not None:
         z = z.masked_fill(~is_kept.unsqueeze(axis), 0)
@@ -53,14 +53,23 @@ def _read(op: str, logits: Tensor, axis: int, is_kept: Tensor | None, softcap: f
 
 
 def _log_softmax(z: Tensor, axis: int) -> Tensor:
-    """Under `loss_parallel`, the gradient of PyTorch's own is right only if `nll_loss` alone reads its result."""
-    shifted = z - z.detach().logsumexp(axis, True)
+    if not torch.jit.is_scripting():  # noqa: SIM102, TorchScript skips only a test of this form
+        if type(z) is Tensor:
+            function = ops.log_softmax if kernels_serve(z) else F.log_softmax
+            return function(z, axis, dtype=torch.promote_types(z.dtype, torch.float32))
+    # Under `loss_parallel`, the gradient of a DTensor's log_softmax is right only if `nll_loss` alone reads it.
+    shifted = z - widened(z.detach()).logsumexp(axis, True)
     return shifted - shifted.logsumexp(axis, True)
 
 
-def _expectation(p: Tensor, values: Tensor, axis: int) -> Tensor:
-    """A class of probability 0 adds 0, where the plain product with an infinity is NaN."""
-    return (p * values.masked_fill((p == 0) & ~values.isfinite(), 0)).sum(axis)
+def _expectation(p: Tensor, logarithms: Tensor, axis: int) -> Tensor:
+    """A class of probability 0 adds 0, where the plain product with -inf is NaN."""
+    return (p * logarithms.masked_fill((logarithms == -math.inf) & (p == 0), 0)).sum(axis)
+
+
+def _relative_entropy(logp: Tensor, logq: Tensor, axis: int) -> Tensor:
+    p = logp.exp()
+    return (p * (logp - logq).masked_fill(p == 0, 0)).sum(axis)
 
 
 def _labels(op: str, name: str, logits: Tensor, labels: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
@@ -117,7 +126,8 @@ def cross_entropy(
         _check_shape(op, "target, which holds probabilities,", labels, list(logits.shape))
         if ignore_index >= 0:
             raise TorchArgumentError(f"{op}: ignore_index={ignore_index} has no meaning with probabilities")
-        z, target = _read(op, logits, axis, None, softcap).movedim(axis, -1), widened(labels).movedim(axis, -1)
+        z = logits if softcap is None and z_loss == 0 else _read(op, logits, axis, None, softcap)
+        z, target = z.movedim(axis, -1), widened(labels).movedim(axis, -1)
         if label_smoothing > 0:
             target = target * (1 - label_smoothing) + torch.full_like(target, label_smoothing) / classes
         losses = -_expectation(target if weight is None else target * weight, _log_softmax(z, -1), -1)
@@ -183,9 +193,9 @@ def kl_divergence(
     logq = _log_softmax(_read(op, logits, axis, row_mask, softcap) / _positive(op, "temperature", temperature), axis)
     logp = _log_softmax(_read(op, target_logits, axis, row_mask, target_softcap).to(logq.dtype) / temperature, axis)
     if beta == 0:
-        losses = _expectation(logp.exp(), logp - logq, axis)
+        losses = _relative_entropy(logp, logq, axis)
     elif beta == 1:
-        losses = _expectation(logq.exp(), logq - logp, axis)
+        losses = _relative_entropy(logq, logp, axis)
     else:
         # Every term is finite, and so are its derivatives if no logarithm is -inf.
         logp, logq = logp.clamp(min=-1e4), logq.clamp(min=-1e4)

@@ -18,10 +18,11 @@ from polyops.torch import _composites
 from polyops.torch._arrays import LIBRARY
 from polyops.torch._autograd import record, records_gradient
 from polyops.torch._errors import TorchArgumentError, TorchTypeError, not_floats
+from polyops.torch._internals import is_tracing
 from polyops.torch._operands import plain
 from polyops.torch._paths import run, scripted_as
 from polyops.torch._refusals import out_error
-from polyops.torch._serving import COMPOSITE, KERNELS, kernels_serve, path_of
+from polyops.torch._serving import COMPOSITE, KERNELS, OPERATORS, path_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -127,7 +128,7 @@ def logsumexp(
 
 def seed_tensor(x: Tensor) -> Tensor:
     """The seed that an eager call would draw, since a checkpoint may run only one of its two passes under a mode."""
-    if not (x.is_cuda and kernels_serve(x)):
+    if is_dynamo_compiling() or not x.is_cuda or is_tracing():
         return torch.randint(2**63 - 1, (), device=x.device)
     seed = LIBRARY.fresh_seed(x)
     return seed if isinstance(seed, Tensor) else torch.full((), seed - (seed >> 63 << 64), device=x.device)
@@ -147,6 +148,16 @@ def _dropped_by_kernel(x: Tensor, p: float, inplace: bool) -> Tensor:
 
     result = record(call, arrays, in_its_layout, dispatching)(arrays, None, scalars)
     return x.copy_(result) if inplace else result
+
+
+def _dropped_by_operator(x: Tensor, p: float) -> Tensor:
+    """With its seed as an operand it is a pure function, which a compiler may move or repeat."""
+    arrays = x, seed_tensor(x)
+    if is_dynamo_compiling():
+        return run(OPERATORS, DROPOUT, arrays, (p, None))
+    # A checkpoint must not see the seed being saved, since its other pass may call the kernel, which saves no tensor.
+    with torch.autograd.graph.saved_tensors_hooks(lambda seed: seed, lambda seed: seed):
+        return run(OPERATORS, DROPOUT, arrays, (p, None))
 
 
 @scripted_as(_composites.dropout)
@@ -173,9 +184,8 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     if not input.is_floating_point():
         raise not_floats("dropout", "input", input.dtype)
     if path is KERNELS:
-        return _dropped_by_kernel(input, p, inplace)
-    # With its seed as an operand it is a pure function, which a compiler may move or repeat.
-    result = run(path, DROPOUT, (input, seed_tensor(input)), (p, None))
+        return _dropped_by_kernel(input, float(p), inplace)
+    result = _dropped_by_operator(input, float(p))
     if inplace:
         return input.copy_(result)
     return result if input.is_contiguous() else torch.empty_like(input).copy_(result)

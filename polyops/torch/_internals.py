@@ -75,6 +75,13 @@ def is_transformed(tensors: Sequence[Any]) -> bool:
     )
 
 
+def is_recomputing_under_vmap(tensors: Sequence[Any]) -> bool:
+    """Whether vmap batches a backward pass that runs this call, as a checkpoint's does, but none of these tensors."""
+    kinds = {interpreter.key() for interpreter in _C._functorch.get_interpreter_stack() or ()}
+    is_batched = any(map(_C._functorch.is_functorch_wrapped_tensor, tensors))
+    return kinds == {_C._functorch.TransformType.Vmap} and _C._current_graph_task_id() >= 0 and not is_batched
+
+
 def has_saved_tensor_hooks() -> bool:
     return bool(_C._autograd._top_saved_tensors_default_hooks(True))
 

@@ -209,6 +209,8 @@ def run(
     # the loss scale is known.
     is_early = any(wanted) and linear.fused is not None and dtype != torch.float16 and group is None
     is_early = is_early and options[linear.op.options.index("reduction")] != "none"
+    # Saved-tensor hooks, as in a checkpoint, ask that little be kept until backward.
+    is_early = is_early and (torch.compiler.is_dynamo_compiling() or not _internals.has_saved_tensor_hooks())
     if group is not None or offset is not None or path is KERNELS:
         return _eagerly(linear, tensors, settings, wanted, is_early, group, offset)
     if path is COMPOSITE:
@@ -225,6 +227,4 @@ def _eagerly(
         shard, weight = None, dict(zip(linear.tensor_names, tensors, strict=True)).get("weight")
         if group is not None or offset is not None:
             shard = Shard.of(Head(*tensors[:3]).stand_in(settings.dtype), -1, weight, group, offset)
-        # Saved-tensor hooks, as in a checkpoint, ask that little be kept until backward.
-        is_early = is_early and not _internals.has_saved_tensor_hooks()
         return PolyopsLinearLoss.apply((linear, settings, shard, wanted, is_early), *tensors)

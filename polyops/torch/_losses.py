@@ -13,10 +13,10 @@ from polyops.ops._kl_divergence import KL_DIVERGENCE, KL_DIVERGENCE_AND_GRAD
 from polyops.ops._token_logprobs import TOKEN_LOGPROBS, call_of
 from polyops.torch import _composite_losses
 from polyops.torch._autograd import records_gradient, refuse_lost_gradients
-from polyops.torch._errors import TorchArgumentError, not_floats
+from polyops.torch._errors import TorchArgumentError, TorchTypeError, not_floats
 from polyops.torch._overwriting import may_overwrite, overwriting
 from polyops.torch._paths import as_node, run, scripted_as
-from polyops.torch._serving import COMPOSITE, path_of
+from polyops.torch._serving import COMPOSITE, OPERATORS, path_of
 from polyops.torch._sharded import sharded
 
 
@@ -62,6 +62,8 @@ def _scripted_cross_entropy(
     class_offset: None = None,
 ) -> Tensor:
     """TorchScript allows no default for a keyword-only parameter."""
+    if not input.is_floating_point():
+        raise TorchTypeError("cross_entropy: input must hold floats")
     if size_average is not None or reduce is not None:
         reduction = _legacy_reduction(size_average, reduce)
     target, axis = (target, 1) if input.dim() > 1 else (_of_one_row(target), 0)
@@ -120,6 +122,8 @@ def cross_entropy(
         if is_soft and group is not None:
             raise TorchArgumentError(f"cross_entropy: with a group, target must hold indices, not {target.dtype}")
         return sharded(CROSS_ENTROPY, arrays, options, axis, group, class_offset, overwrites)
+    if path is OPERATORS and not isinstance(ignore_index, int):  # the compiler cannot see the value of NumPy's
+        path = COMPOSITE
     # The op needs at least one class.
     if path is COMPOSITE or input.numel() == 0 or (is_soft and not _kernel_takes_probabilities(*arrays)):
         return _composite(CROSS_ENTROPY, arrays, options, differentiable=3 if is_soft else 1)

@@ -13,14 +13,21 @@ from polyops.torch._functions import autocast_dtype
 from polyops.torch._internals import suggest_memory_format
 from polyops.torch._operands import plain
 from polyops.torch._paths import run, scripted_as
-from polyops.torch._serving import COMPOSITE, path_of
+from polyops.torch._serving import COMPOSITE, OPERATORS, path_of
+
+
+def _is_composite(path: str, normalized_shape: Sequence[int], eps: float | None) -> bool:
+    """PyTorch allows an eps that the ops refuse, and sizes whose values its compiler cannot see, such as NumPy's."""
+    if path is OPERATORS and not all(isinstance(size, int) for size in normalized_shape):
+        return True
+    return path is COMPOSITE or not (eps is None or eps >= 0)
 
 
 def _axes(op: Op, x: Tensor, normalized_shape: Sequence[int]) -> tuple[int, ...]:
     shape = tuple(normalized_shape)
     if not x.dtype.is_floating_point:
         raise not_floats(op.name, "input", x.dtype)
-    if not shape or (x.shape[-len(shape) :] != shape and x.shape[-len(shape) :] != plain(shape)):
+    if not shape or x.shape[-len(shape) :] != shape:
         raise TorchArgumentError(f"{op.name}: input has shape {tuple(x.shape)}, which does not end in {shape}")
     return (-1,) if len(shape) == 1 else tuple(range(-len(shape), 0))
 
@@ -38,14 +45,13 @@ def rms_norm(
     tensor([ 0.2000, -1.4000])
     """
     eps = eps if eps is None or type(eps) is float else plain(eps)
-    # PyTorch allows an eps that the op refuses, such as a negative one.
-    if (path := path_of("rms_norm", input, weight)) is COMPOSITE or not (eps is None or eps >= 0):
+    if _is_composite(path := path_of("rms_norm", input, weight), normalized_shape, eps):
         return _composites.rms_norm(input, plain(normalized_shape), weight, eps)
     if eps is None:
         eps = 2.0**-52 if input.dtype == torch.float64 else 2.0**-23
     y = run(path, RMS_NORM, (input, weight, None), (_axes(RMS_NORM, input, normalized_shape), eps, 0.0, None))
-    # On the CPU, PyTorch's result stays channels-last.
-    return y if input.is_contiguous() or input.is_cuda else y.contiguous(memory_format=suggest_memory_format(input))
+    # PyTorch's result stays channels-last.
+    return y if input.is_contiguous() else y.contiguous(memory_format=suggest_memory_format(input))
 
 
 @scripted_as(_composites.layer_norm)
@@ -63,7 +69,7 @@ def layer_norm(
     tensor([-1.0000,  1.0000])
     """
     eps = eps if type(eps) is float else plain(eps)
-    if (path := path_of("layer_norm", input, weight, bias)) is COMPOSITE or not eps >= 0:
+    if _is_composite(path := path_of("layer_norm", input, weight, bias), normalized_shape, eps):
         return _composites.layer_norm(input, plain(normalized_shape), weight, bias, eps)
     options = _axes(LAYER_NORM, input, normalized_shape), eps, autocast_dtype(input)
     return run(path, LAYER_NORM, (input, weight, bias, None), options)

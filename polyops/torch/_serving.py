@@ -63,9 +63,10 @@ def full_path_of(op: str, input: Any, *others: Any) -> str:
         # An exported program must run where polyops is absent. An operator would drop a tangent in silence.
         is_needed = _internals.is_exporting() or _internals.is_transformed(tensors)
         return OPERATORS if all(_is_plain(tensor, True) for tensor in tensors) and not is_needed else COMPOSITE
-    if not kernels_serve(*tensors):
-        return COMPOSITE
-    return OPERATORS if _internals.mode_count() else KERNELS
+    if kernels_serve(*tensors):
+        return OPERATORS if _internals.mode_count() else KERNELS
+    # A checkpoint must save the same tensors, and draw the same patterns, as it did before vmap began.
+    return OPERATORS if all(map(_is_plain, tensors)) and _internals.is_recomputing_under_vmap(tensors) else COMPOSITE
 
 
 def kernels_serve_backward(upstream: Sequence[Any], as_operator: bool = False) -> bool:

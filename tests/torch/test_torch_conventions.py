@@ -3,6 +3,7 @@
 import copy
 import pickle
 import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -94,7 +95,9 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("way", ["plain", "recorded", pytest.param("compiled", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "way", ["plain", *(pytest.param(way, marks=pytest.mark.slow) for way in ("recorded", "compiled"))]
+)
 @pytest.mark.parametrize("name", CALLS)
 def test_results_have_pytorchs_strides(name, way, device):
     torch.compiler.reset()
@@ -183,6 +186,19 @@ def test_an_option_may_be_a_numpy_or_tensor_scalar(kinds, way):
     else:
         found = (torch.compile(call, backend="aot_eager") if way == "compiled" else call)(x)
     torch.testing.assert_close(tuple(found), with_options(float, int, x, labels))
+
+
+@pytest.mark.slow
+def test_numpy_options_of_modules_keep_one_graph():
+    def loss(library):
+        norm = library.LayerNorm(np.int64(5), np.float64(0.5), dtype=torch.float64)
+        criterion = library.CrossEntropyLoss(ignore_index=np.int64(1), label_smoothing=np.float64(0.5))
+        return lambda x, labels: criterion(norm(x), labels)
+
+    torch.compiler.reset()
+    x, labels, compiled = randn(3, 5), torch.arange(3), partial(torch.compile, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(loss(PF))(x, labels), loss(STOCK)(x, labels))
+    assert compiled(PF.Dropout(np.float64(0.5)))(torch.ones(99)).unique().tolist() == [0, 2]
 
 
 @pytest.mark.parametrize(

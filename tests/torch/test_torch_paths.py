@@ -163,7 +163,13 @@ def _penalised_under_a_mode(function, x):
         return _penalised(function, x)
 
 
+def _vmapped_backward_of_a_checkpoint(function, x):
+    loss = checkpoint(function, x := x.clone().requires_grad_(), use_reentrant=False)
+    return torch.vmap(lambda dy: torch.autograd.grad(loss, x, dy))(x.detach()[0])
+
+
 DERIVATIVES = {
+    "vmap over the backward of a checkpoint": _vmapped_backward_of_a_checkpoint,
     "penalty": _penalised,
     "penalty under a mode": _penalised_under_a_mode,
     "penalty in a checkpoint": lambda f, x: _penalised(partial(checkpoint, f, use_reentrant=False), x),
@@ -244,6 +250,12 @@ def test_recorded_and_batched_gradients_of_dropout_have_its_pattern(device):
     assert torch.equal(gradient(dys[0], create_graph=True), dys[0] * y)
     assert torch.equal(gradient(dys, is_grads_batched=True), dys * y)
     assert torch.equal(torch.vmap(gradient)(dys), dys * y)
+
+
+def test_a_checkpoint_replays_the_pattern_under_vmap(device):
+    x, dys = torch.ones(1000, dtype=torch.float64, requires_grad=True), randn(2, 1000)
+    y = checkpoint(lambda x: PF.dropout(x) ** 2, x, use_reentrant=False)
+    assert torch.equal(torch.vmap(lambda dy: torch.autograd.grad(y, x, dy)[0], randomness="same")(dys), 2 * dys * y)
 
 
 def test_dropout_follows_the_randomness_of_vmap(device):

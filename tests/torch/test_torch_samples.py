@@ -30,8 +30,7 @@ FUNCTIONS = {
 }
 MODULES = ["Softmax", "LogSoftmax", "CrossEntropyLoss", "LayerNorm", "RMSNorm"]
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-# The quick suite takes every fourth sample.
-STEPS = pytest.mark.parametrize("step", [4, pytest.param(1, marks=pytest.mark.slow)])
+STEPS = pytest.mark.parametrize("step", [pytest.param(50, id="few"), pytest.param(1, id="all", marks=pytest.mark.slow)])
 
 
 @functools.cache

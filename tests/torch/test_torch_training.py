@@ -323,17 +323,18 @@ def test_the_compilers_cuda_graphs_have_new_patterns():
     assert len(patterns) == 5
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("watched", ["forward", "backward"])
-def test_a_mode_around_one_pass_of_a_checkpoint_keeps_the_pattern(watched, device):
+def test_a_mode_around_one_pass_of_a_checkpoint_keeps_the_pattern(watched, reentrant, device):
     def during(name):
         return FlopCounterMode(display=False) if name == watched else contextlib.nullcontext()
 
     x = ones(device)
     with during("forward"):
-        y = checkpointing.checkpoint(P.dropout, x, use_reentrant=True)
+        y = checkpointing.checkpoint(lambda x: P.dropout(x) ** 2 / 2, x, use_reentrant=reentrant)
     with during("backward"):
         y.sum().backward()
-    assert torch.equal(x.grad, y)
+    assert torch.equal(x.grad, 2 * y)
 
 
 def test_compiled_sampling_draws_the_tokens_of_the_op(compiled, device):
