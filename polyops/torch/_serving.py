@@ -18,7 +18,7 @@ COMPOSITE = "composite"  # PyTorch's own operations
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
-_USUAL = frozenset((*PLAIN_TYPES, type(None)))
+_PLAIN_OR_NONE = frozenset((*PLAIN_TYPES, type(None)))
 _DTYPES = frozenset((*_FLOATS, *_INTEGERS, torch.bool))
 
 
@@ -48,7 +48,7 @@ def kernels_serve(*tensors: Any) -> bool:
 
 def path_of(op: str, input: Any, second: Any = None, third: Any = None) -> str:
     """`full_path_of`, in less time. Beside a plain input, PyTorch too refuses a sparse or complex weight or target."""
-    if is_dynamo_compiling() or type(second) not in _USUAL or type(third) not in _USUAL or is_watched():
+    if is_dynamo_compiling() or type(second) not in _PLAIN_OR_NONE or type(third) not in _PLAIN_OR_NONE or is_watched():
         return full_path_of(op, input, second, third)
     return KERNELS if _is_plain(input) else full_path_of(op, input, second, third)
 
@@ -61,8 +61,9 @@ def full_path_of(op: str, input: Any, *others: Any) -> str:
     tensors = [array for array in (input, *others) if isinstance(array, Tensor | Proxy)]
     if is_dynamo_compiling():
         # An exported program must run where polyops is absent. An operator would drop a tangent in silence.
-        is_needed = _internals.is_exporting() or _internals.is_transformed(tensors)
-        return OPERATORS if all(_is_plain(tensor, True) for tensor in tensors) and not is_needed else COMPOSITE
+        if _internals.is_exporting() or _internals.is_transformed(tensors):
+            return COMPOSITE
+        return OPERATORS if all(_is_plain(tensor, is_compiling=True) for tensor in tensors) else COMPOSITE
     if kernels_serve(*tensors):
         return OPERATORS if _internals.mode_count() else KERNELS
     # A checkpoint must save the same tensors, and draw the same patterns, as it did before vmap began.

@@ -75,6 +75,8 @@ def dense(tensor):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", CALLS)
 def test_other_kinds_of_tensor_fare_as_in_pytorch(name, kind, device):
+    if (name, kind) == ("dropout of all", "sparse"):
+        pytest.skip("PyTorch's own result is uninitialised memory")
     x = KINDS[kind](randn(2, 3, 4, device=device))
     try:
         expected = CALLS[name](STOCK, x)
@@ -95,9 +97,8 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "way", ["plain", *(pytest.param(way, marks=pytest.mark.slow) for way in ("recorded", "compiled"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["plain", "recorded", "compiled"])
 @pytest.mark.parametrize("name", CALLS)
 def test_results_have_pytorchs_strides(name, way, device):
     torch.compiler.reset()
@@ -115,6 +116,7 @@ def test_the_layout_does_not_change_a_pattern(inplace, device):
     torch.manual_seed(1)
     y = PF.dropout(x.to(memory_format=torch.channels_last), inplace=inplace)
     assert torch.equal(y, expected)
+    assert y.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 

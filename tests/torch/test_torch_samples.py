@@ -30,7 +30,6 @@ FUNCTIONS = {
 }
 MODULES = ["Softmax", "LogSoftmax", "CrossEntropyLoss", "LayerNorm", "RMSNorm"]
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-STEPS = pytest.mark.parametrize("step", [pytest.param(50, id="few"), pytest.param(1, id="all", marks=pytest.mark.slow)])
 
 
 @functools.cache
@@ -149,7 +148,7 @@ def flat_samples(name, device, dtype):
     return [Flat(*FUNCTIONS[name], (sample.input, *sample.args), sample.kwargs) for sample in samples]
 
 
-@STEPS
+@pytest.mark.parametrize("step", [pytest.param(50, id="one"), pytest.param(1, id="all", marks=pytest.mark.slow)])
 @CHECKS
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions(name, check, step, device):
@@ -185,15 +184,15 @@ def built(kind, sample, device):
     return kind(*arguments.args, **arguments.kwargs).to(device, torch.float64)
 
 
-@STEPS
+@pytest.mark.slow
 @CHECKS
 @pytest.mark.parametrize("name", MODULES)
-def test_modules(name, check, step, device):
+def test_modules(name, check, device):
     info = databases()[1][getattr(torch.nn, name)]
     torch.manual_seed(0)
     samples = info.module_inputs_func(info, device=device, dtype=torch.float64, requires_grad=False, training=True)
     assert samples
-    for sample in samples[::step]:
+    for sample in samples:
         modules = [built(getattr(library, name), sample, device) for library in (PF, torch.nn)]
         parameters = {name: torch.randn_like(value) for name, value in modules[0].named_parameters()}
         functions = [_as_function(module, list(parameters)) for module in modules]
