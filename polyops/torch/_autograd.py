@@ -141,6 +141,8 @@ class Polyops(torch.autograd.Function):
         recording, scalars = ctx.call
         if upstream[0] is None and all(one is None for one in upstream):
             return None, *(None for _ in recording.gradients)
+        if recording.is_sharded and not kernels_serve_backward(upstream):
+            raise sharded_backward_error(recording.call.op.name)
         kept = ctx.saved_tensors if recording.only_tensors else saved(ctx)
         arrays = recording.call.op.backward.arrays(kept, upstream, zero_like)
         if not torch.is_grad_enabled():
@@ -150,8 +152,6 @@ class Polyops(torch.autograd.Function):
             except PolyopsError:
                 if kernels_serve_backward(upstream):
                     raise
-        if recording.is_sharded:
-            raise sharded_backward_error(recording.call.op.name)
         return None, *composite_gradients(recording.call, arrays, recording.tracked, scalars)
 
 

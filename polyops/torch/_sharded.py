@@ -22,6 +22,7 @@ from polyops.torch._class_range import ClassRange
 from polyops.torch._errors import naming_as_pytorch
 from polyops.torch._internals import hide_from_compiler
 from polyops.torch._operands import beside, unlisted
+from polyops.torch._serving import kernels_serve
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Shard:
             raise ArgumentError(f"class_offset={class_offset!r} has no meaning without a group")
         if not isinstance(group, dist.ProcessGroup):
             raise ArgumentTypeError(f"group must be a process group that this rank is in, not {group!r}")
+        if not kernels_serve(logits):
+            raise ArgumentTypeError("group= needs plain, dense tensors, with no transform, tangent or tracer")
         shape = LIBRARY.info(logits).shape
         axis = class_axis(tuple(max(size, 1) for size in shape), axis)  # a shard may be empty
         width, is_even = shape[axis], class_offset is None

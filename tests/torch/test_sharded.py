@@ -288,6 +288,10 @@ def make_mistakes(device):
         loss = function(shard.requires_grad_(), labels, group=group).sum()
         with pytest.raises(polyops.StateError, match="second derivatives"):
             torch.autograd.grad(loss, shard, create_graph=True)
+        with pytest.raises(polyops.StateError, match="cannot be batched"):
+            torch.autograd.grad(loss, shard, loss.new_ones(2), is_grads_batched=True)
+        with pytest.raises(polyops.ArgumentTypeError, match="group= needs plain"):
+            torch.vmap(function, (0, None))(shard[None], labels, group=group)
 
 
 def test_mistakes_show_on_every_rank(ranks):
