@@ -19,7 +19,7 @@ _TWICE_SPARING = (40, 1, 1, 512), (32, 4, 1, 512), (48, 4, 16, 512), (48, 8, 16,
 # With several rounds or many inputs, a cluster would come early and wait often, so a row stays in one block if it can.
 _IN_ONE_BLOCK = (32, 4, 1, 1024), (32, 8, 1, 1024), (48, 8, 1, 768), (64, 8, 1, 768), (64, 16, 1, 512)
 # Where instructions are the limit, a thread takes many elements to repay its share of the row's statistics.
-_AMPLE = (64, 4, 8, 512), (64, 8, 16, 512)
+_AMPLE = (64, 4, 8, 512), (64, 8, 8, 512), (80, 8, 8, 512), (64, 8, 16, 512)
 _TWICE_IN_ONE_WARP, _TWICE_IN_ONE_WARP_SPARING = ((32, 1, 16, 1024),), ((32, 1, 16, 512),)
 # A row that is needed once is resident only for the sake of a close fit.
 _ONCE_COSTLY = ((48, 4, 1, 768),)
