@@ -8,6 +8,7 @@ from typing import Any
 
 from polyops import masks, ops
 from polyops.arrays import library_of
+from polyops.core.annotations import Algorithm, Input, Like
 from polyops.core.errors import StateError, naming
 from polyops.core.shapes import Axis
 from polyops.dispatch import checks
@@ -25,7 +26,7 @@ class _Layer:
     def _gradient(self, kept: Any, dy: Array) -> Array:
         raise NotImplementedError
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Input[Like]) -> Like:
         """The gradient for the latest `forward` that has had none. If `dy` is refused, that one still waits."""
         if not self.kept:
             raise StateError(f"{type(self).__name__}.backward: no forward call with training=True is waiting for it")
@@ -55,13 +56,19 @@ class Softmax(_Layer):
     """
 
     def __init__(
-        self, algorithm: str = "accurate", axis: Axis = -1, *, device: str | None = None, backend: str | None = None
+        self,
+        algorithm: Algorithm = "accurate",
+        axis: Axis = -1,
+        *,
+        device: str | None = None,
+        backend: str | None = None,
     ) -> None:
         super().__init__(device, backend)
         with naming("Softmax"):
-            self.algorithm, self.axis = checks.choice("algorithm", algorithm, ALGORITHMS), axis
+            checks.choice("algorithm", algorithm, ALGORITHMS)
+        self.algorithm, self.axis = algorithm, axis
 
-    def forward(self, x: Array, training: bool = True) -> Array:
+    def forward(self, x: Input[Like], training: bool = True) -> Like:
         """The softmax of `x`. With `training=False` nothing is kept."""
         with naming("Softmax.forward"):
             training = checks.flag("training", training)
@@ -112,7 +119,7 @@ class Dropout(_Layer):
         super().__setstate__(state)
         self.drawn = self.drawn and (os.getpid(), self.drawn[1])  # loading it continues the sequence, in any process
 
-    def forward(self, x: Array, training: bool = True) -> Array:
+    def forward(self, x: Input[Like], training: bool = True) -> Like:
         """`x` with the next pattern applied. With `training=False` it is copied, and nothing is kept."""
         if training and library_of(x).is_traced(x):
             raise StateError("Dropout.forward: a JAX program would repeat one pattern for ever; use ops.dropout")

@@ -14,6 +14,7 @@ import numpy as np
 from polyops import ops
 from polyops.arrays import library_of, numpy_arrays
 from polyops.core import dtypes
+from polyops.core.annotations import Input, Like
 from polyops.core.errors import ArgumentError, BackendError, PolyopsError, naming
 from polyops.core.loading import imported
 from polyops.core.shapes import Axis, Shape
@@ -28,7 +29,7 @@ _SPECIAL = {
 }  # SciPy itself cannot read these libraries' arrays
 
 
-def softmax(x: Array, axis: Axis = None) -> Array:
+def softmax(x: Input[Like], axis: Axis = None) -> Like:
     """exp(x) / sum(exp(x)) over `axis`, which by default is the whole array.
 
     -inf gives 0. A row holding NaN or +inf, or only -inf, is NaN. Integers and booleans give float64.
@@ -44,7 +45,7 @@ def softmax(x: Array, axis: Axis = None) -> Array:
         return _otherwise(softmax, refusal, x=x, axis=axis)
 
 
-def log_softmax(x: Array, axis: Axis = None) -> Array:
+def log_softmax(x: Input[Like], axis: Axis = None) -> Like:
     """x - log(sum(exp(x))) over `axis`, which by default is the whole array.
 
     -inf gives -inf. A row holding NaN or +inf, or only -inf, is NaN. Integers and booleans give float64.
@@ -59,7 +60,9 @@ def log_softmax(x: Array, axis: Axis = None) -> Array:
         return _otherwise(log_softmax, refusal, x=x, axis=axis)
 
 
-def logsumexp(a: Array, axis: Axis = None, b: Array = None, keepdims: bool = False, return_sign: bool = False) -> Any:
+def logsumexp(
+    a: Input[Like], axis: Axis = None, b: Array = None, keepdims: bool = False, return_sign: bool = False
+) -> Like | Any:
     """log(sum(b * exp(a))) over `axis`, which by default is the whole array.
 
     `a` and `b` broadcast against each other, and the result has their common float dtype. An element under

@@ -48,6 +48,20 @@ WITHOUT = """
 ON_THE_HOST = "assert ops.softmax([0.0, 0.0], device='cuda')[0] == 0.5"
 
 
+@pytest.mark.parametrize(("library", "needed"), [("jax", "JAX 0.10"), ("transformers", "transformers 5.17")])
+def test_a_library_that_is_too_old_is_named(library, needed):
+    pytest.importorskip(library)
+    code = f"""
+        import {library}
+        {library}.__version__ = "0.9.2"
+        try:
+            import polyops.{library}
+        except polyops.BackendError as error:
+            print(error)
+    """
+    assert f"needs {needed} or later, and 0.9.2 is installed" in child.run(code)
+
+
 def test_without_cuda_packages():
     assert "extra cuda12 or cuda13" in child.run(WITHOUT.format("cuda", ON_THE_HOST))
 

@@ -121,7 +121,7 @@ def place_of(error: BaseException, function: Callable[..., Any]) -> str:
     if code := getattr(function, "__code__", None):
         places.insert(0, (code.co_filename, code.co_firstlineno, function.__globals__))
     for file, line, names in reversed(places):
-        if names.get("__name__", "").partition(".")[0] not in ("polyops", "numpy"):
+        if names.get("__name__", "").partition(".")[0] not in ("polyops", "numpy", "scipy"):
             text = traceback.FrameSummary(file, line, "").line
             return f'\n  File "{file}", line {line}' + (f"\n    {text}" if text else "")
     return ""

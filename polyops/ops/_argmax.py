@@ -8,6 +8,7 @@ from polyops.codegen.formula import Formula, Index, Named, Scope, Vectors
 from polyops.codegen.selection.ranking import key_of
 from polyops.codegen.simd import Ramp, Value, where
 from polyops.core import shapes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import INT64
 from polyops.core.problem import Operand, Problem
 from polyops.core.shapes import Axis
@@ -87,14 +88,14 @@ ARGMIN = Op("argmin", partial(_position, least=True), sample=Sampler.on_axis, is
 
 @ARGMAX.public
 def argmax(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
-) -> Array:
+) -> Like:
     """The int64 position of the first largest value over `axis`, or of the first NaN if there is one.
 
     Over several axes, or all of them, positions count in C order.
@@ -107,14 +108,14 @@ def argmax(
 
 @ARGMIN.public
 def argmin(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
-) -> Array:
+) -> Like:
     """As `argmax`, for the smallest value. A NaN wins here too.
 
     >>> ops.argmin([[1, 5, 1], [3, 2, 0]], axis=1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from polyops.codegen.formula import Formula
 from polyops.core import dtypes, shapes
+from polyops.core.annotations import Input, Like, Reduction
 from polyops.core.dtypes import DTypeLike
 from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.core.problem import ArrayInfo, Operand, Problem, Role
@@ -132,7 +133,7 @@ CROSS_ENTROPY, CROSS_ENTROPY_GRAD, CROSS_ENTROPY_AND_GRAD = _loss_steps.loss_ops
 
 @CROSS_ENTROPY.public
 def cross_entropy(
-    logits: Array,
+    logits: Input[Like],
     labels: Array,
     axis: int = -1,
     *,
@@ -141,12 +142,12 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """-(1 - e) * w[label] * logp[label] - e / classes * sum(w * logp), for logp = log_softmax(logits, axis).
 
     e is `label_smoothing` and w is `weight`, as in PyTorch. `reduction` is "none", "sum", or "mean", which
@@ -170,7 +171,7 @@ def cross_entropy(
 
 @CROSS_ENTROPY_GRAD.public
 def cross_entropy_grad(
-    logits: Array,
+    logits: Input[Like],
     labels: Array,
     dy: Array,
     axis: int = -1,
@@ -180,12 +181,12 @@ def cross_entropy_grad(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """dy * (softmax(logits) * sum(t) - t), where t is `cross_entropy`'s weighted, smoothed target.
 
     A `z_loss` adds 2 * z_loss * logsumexp(logits) to sum(t), and a `softcap` multiplies the whole by tanh's slope.
@@ -202,7 +203,7 @@ def cross_entropy_grad(
 
 @CROSS_ENTROPY_AND_GRAD.public
 def cross_entropy_and_grad(
-    logits: Array,
+    logits: Input[Like],
     labels: Array,
     axis: int = -1,
     *,
@@ -211,13 +212,13 @@ def cross_entropy_and_grad(
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     dy: Array = 1.0,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, Array]:
+) -> tuple[Like, Like]:
     """`cross_entropy` and `cross_entropy_grad` from one read of the logits.
 
     `out` and `dtype` are the gradient's. With `out=logits` it needs no memory of their size.

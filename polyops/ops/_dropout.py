@@ -11,6 +11,7 @@ from polyops.codegen import philox
 from polyops.codegen.formula import Formula, Index, IndexKind, Named, Scope, Vectors
 from polyops.codegen.simd import Ramp, Value, fma, where
 from polyops.core import shapes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import INT64, UINT64, DTypeLike
 from polyops.core.errors import ArgumentTypeError
 from polyops.core.problem import Operand, Problem, Role
@@ -184,7 +185,7 @@ def _apply(op: Op, copy: Op, x: Array, mask: DropoutMask, device: Any, backend: 
 
 @DROPOUT.public
 def dropout(
-    x: Array,
+    x: Input[Like],
     ratio: float = 0.5,
     *,
     seed: Any = None,
@@ -194,7 +195,7 @@ def dropout(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, DropoutMask]:
+) -> tuple[Like, DropoutMask]:
     """Sets each element to exactly 0 with probability `ratio`, and scales the rest by 1 / (1 - ratio).
 
     Returns the result and the mask that `dropout_grad` needs. An element's fate depends only on `seed`,
@@ -214,14 +215,14 @@ def dropout(
 
 @DROPOUT_GRAD.public
 def dropout_grad(
-    dy: Array,
+    dy: Input[Like],
     mask: DropoutMask,
     *,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """dy / (1 - ratio) where `dropout` kept the element, and exactly 0 where it did not.
 
     The mask records the ratio, the pattern and whether cuDNN drew it.
@@ -236,7 +237,7 @@ def dropout_grad(
 
 @SOFTMAX_DROPOUT.public
 def softmax_dropout(
-    x: Array,
+    x: Input[Like],
     ratio: float,
     *,
     seed: Any = None,
@@ -249,7 +250,7 @@ def softmax_dropout(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, DropoutMask]:
+) -> tuple[Like, DropoutMask]:
     """`dropout(softmax(x))` along the last axis in one pass, with the pattern that `dropout` gives this seed.
 
     Returns the result and the mask. The keywords and the edge cases are those of the two ops.
@@ -270,7 +271,7 @@ def softmax_dropout(
 
 @SOFTMAX_DROPOUT_GRAD.public
 def softmax_dropout_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     mask: DropoutMask,
     *,
@@ -281,7 +282,7 @@ def softmax_dropout_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """`softmax_grad(softmax(x), dropout_grad(dy, mask))` in one pass. `x` is the forward op's input.
 
     It is 0 for masked elements, and for a row with nothing kept.

@@ -3,13 +3,14 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from polyops.codegen.formula import Formula, Named, Scope, Vectors
 from polyops.codegen.simd import Value, constant, maximum, where
 from polyops.core import dtypes, shapes
+from polyops.core.annotations import Input, Like, Ties
 from polyops.core.dtypes import FLOAT32, INT64, UINT64, DTypeLike
 from polyops.core.errors import ArgumentError
 from polyops.core.problem import Operand, Problem
@@ -92,7 +93,7 @@ def _extremum_grad(
     (axes, rows), (compute, result) = choosing(x, axis, keepdims), checks.float_dtypes(x, dtype)
     exact = x.dtype in (INT64, UINT64)  # integers above 2**53 that differ could tie as floats
     inputs, results = (replace(x, exact=exact), checks.per_row(dy, rows)), (checks.output(x.shape, result),)
-    options = {"ties": checks.choice("ties", ties, ("split", "all"))}
+    options = {"ties": checks.choice("ties", ties, get_args(Ties))}
     return Problem(ExtremumGrad(x.dtype if exact else compute, least), x.shape, axes, inputs, results, options)
 
 
@@ -108,7 +109,7 @@ MIN = Op("min", partial(_extremum, least=True), Gradient(MIN_GRAD, options={"tie
 
 @MAX.public
 def max(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
@@ -116,7 +117,7 @@ def max(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """The largest value over `axis`, or NaN if there is one. The maximum of nothing is an error.
 
     >>> ops.max([[1, 5], [3, 2]], axis=1)
@@ -127,17 +128,17 @@ def max(
 
 @MAX_GRAD.public
 def max_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     axis: Axis = None,
     *,
-    ties: str = "split",
+    ties: Ties = "split",
     keepdims: bool = False,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """`dy` at each maximum and 0 elsewhere; NaN for a row that holds one.
 
     `ties="split"` shares `dy` among equal maxima, and `ties="all"` gives each the whole.
@@ -150,7 +151,7 @@ def max_grad(
 
 @MIN.public
 def min(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
@@ -158,7 +159,7 @@ def min(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """The smallest value over `axis`, or NaN if there is one. The minimum of nothing is an error.
 
     >>> ops.min([[1, 5], [3, 2]], axis=1)
@@ -169,17 +170,17 @@ def min(
 
 @MIN_GRAD.public
 def min_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     axis: Axis = None,
     *,
-    ties: str = "split",
+    ties: Ties = "split",
     keepdims: bool = False,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """`dy` at each minimum and 0 elsewhere; NaN for a row that holds one. `ties` is as in `max_grad`.
 
     >>> ops.min_grad([1.0, 1.0, 2.0], 1.0, ties="all")

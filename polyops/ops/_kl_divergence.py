@@ -7,6 +7,7 @@ import numpy as np
 
 from polyops.codegen.formula import Formula
 from polyops.core import dtypes, shapes
+from polyops.core.annotations import Input, Like, Reduction
 from polyops.core.dtypes import DTypeLike
 from polyops.core.errors import ArgumentError, ArgumentTypeError
 from polyops.core.problem import Operand, Problem, Role
@@ -105,7 +106,7 @@ KL_DIVERGENCE, KL_DIVERGENCE_GRAD, KL_DIVERGENCE_AND_GRAD = _loss_steps.loss_ops
 
 @KL_DIVERGENCE.public
 def kl_divergence(
-    logits: Array,
+    logits: Input[Like],
     target_logits: Array,
     axis: int = -1,
     *,
@@ -114,12 +115,12 @@ def kl_divergence(
     softcap: float | None = None,
     target_softcap: float | None = None,
     row_mask: Array = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """KL(p, q) = sum(p * log(p / q)), for p = softmax(target_logits) and q = softmax(logits).
 
     `beta=1` gives KL(q, p). Between 0 and 1 it gives beta * KL(p, m) + (1 - beta) * KL(q, m), for
@@ -138,7 +139,7 @@ def kl_divergence(
 
 @KL_DIVERGENCE_GRAD.public
 def kl_divergence_grad(
-    logits: Array,
+    logits: Input[Like],
     target_logits: Array,
     dy: Array,
     axis: int = -1,
@@ -148,12 +149,12 @@ def kl_divergence_grad(
     softcap: float | None = None,
     target_softcap: float | None = None,
     row_mask: Array = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """The gradient of `kl_divergence` by `logits`. With `beta=0` and no cap, it is dy * (q - p) / temperature.
 
     `dy`, a scalar or one value per row, multiplies the gradient before it is rounded. A masked row's gradient is 0.
@@ -167,7 +168,7 @@ def kl_divergence_grad(
 
 @KL_DIVERGENCE_AND_GRAD.public
 def kl_divergence_and_grad(
-    logits: Array,
+    logits: Input[Like],
     target_logits: Array,
     axis: int = -1,
     *,
@@ -176,13 +177,13 @@ def kl_divergence_and_grad(
     softcap: float | None = None,
     target_softcap: float | None = None,
     row_mask: Array = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     dy: Array = 1.0,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, Array]:
+) -> tuple[Like, Like]:
     """`kl_divergence` and `kl_divergence_grad` from one read of both sets of logits.
 
     `out` and `dtype` are the gradient's. With `out=logits` it needs no memory of their size.

@@ -9,6 +9,7 @@ import numpy as np
 from polyops.codegen.formula import Named, Scope, Vectors
 from polyops.codegen.simd import LN2, LOG2E, Value, constant, exp2, fma, log1p, where
 from polyops.core import dtypes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import FLOAT32, FLOAT64, INT32, INT64, DTypeLike
 from polyops.core.problem import Operand, Problem
 from polyops.core.shapes import Axis
@@ -235,7 +236,7 @@ LOGSUMEXP = Op(
 
 @LOGSUMEXP.public
 def logsumexp(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
@@ -246,7 +247,7 @@ def logsumexp(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like | Any:
     """log(sum(b * exp(x))) over `axis`, without overflow, of the elements where `where` is True.
 
     Of nothing, or of only -inf, it is -inf. With a +inf it is +inf, and with a NaN it is NaN.
@@ -265,7 +266,7 @@ def logsumexp(
 
 @LOGSUMEXP_GRAD.public
 def logsumexp_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     axis: Axis = None,
     *,
@@ -277,7 +278,7 @@ def logsumexp_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """dy * softmax(x), where `dy` has the shape of `logsumexp`'s result or is a scalar.
 
     It is 0 for masked elements and for a row of only -inf, and NaN for a row holding NaN or +inf.

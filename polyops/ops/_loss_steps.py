@@ -7,13 +7,14 @@ import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from polyops.codegen.formula import Scope
 from polyops.codegen.simd import Value, constant, where
 from polyops.core import shapes
+from polyops.core.annotations import Reduction
 from polyops.core.dtypes import FLOAT32, FLOAT64, DTypeLike
 from polyops.core.errors import ArgumentError
 from polyops.core.problem import ArrayInfo, Operand, Problem, Role
@@ -43,7 +44,7 @@ def _counted(counting: Counting | None, arrays: Any) -> tuple[Any, Any]:
 
 
 def with_loss_result(problem: Problem, reduction: str, dtype: DTypeLike) -> Problem:
-    is_per_row = checks.choice("reduction", reduction, ("mean", "sum", "none")) == "none"
+    is_per_row = checks.choice("reduction", reduction, get_args(Reduction)) == "none"
     rows = shapes.reduced_shape(problem.shape, problem.axes) if is_per_row else ()
     loss = checks.row_result("loss", rows, checks.chosen_dtype(dtype, problem.formula.dtype, [FLOAT32]))
     return replace(problem, results=(loss,))

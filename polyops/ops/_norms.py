@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from polyops.core import shapes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import DTypeLike
 from polyops.core.errors import ArgumentError
 from polyops.core.problem import Operand, Problem
@@ -197,7 +198,7 @@ LAYER_NORM = Op(
 
 @RMS_NORM.public
 def rms_norm(
-    x: Array,
+    x: Input[Like],
     weight: Array = None,
     *,
     eps: float = 1e-6,
@@ -208,7 +209,7 @@ def rms_norm(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like | Any:
     """x / sqrt(mean(x**2) + eps) * (weight + weight_offset), over `axis`. `weight` has the shape of those axes.
 
     With `residual` it works on `x + residual`, and returns that sum as a second result. A row holding NaN is NaN.
@@ -221,7 +222,7 @@ def rms_norm(
 
 @RMS_NORM_GRAD.public
 def rms_norm_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     weight: Array = None,
     *,
@@ -234,7 +235,7 @@ def rms_norm_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, Array]:
+) -> tuple[Like, Like | Any]:
     """(dx, dweight) for `rms_norm`. `dweight` has the weight's dtype, and is None without one.
 
     After a call with a residual, pass the sum that it returned as `x`, or else pass both again. `dresidual` is that
@@ -250,7 +251,7 @@ def rms_norm_grad(
 
 @LAYER_NORM.public
 def layer_norm(
-    x: Array,
+    x: Input[Like],
     weight: Array = None,
     bias: Array = None,
     *,
@@ -261,7 +262,7 @@ def layer_norm(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like | Any:
     """(x - mean(x)) / sqrt(var(x) + eps) * weight + bias, over `axis`. The parameters have the shape of those axes.
 
     A large mean costs no accuracy. With `residual` it works on `x + residual`, and returns that sum as a second
@@ -275,7 +276,7 @@ def layer_norm(
 
 @LAYER_NORM_GRAD.public
 def layer_norm_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     weight: Array = None,
     bias: Array = None,
@@ -288,7 +289,7 @@ def layer_norm_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, Array, Array]:
+) -> tuple[Like, Like | Any, Like | Any]:
     """(dx, dweight, dbias) for `layer_norm`, with None for those that are absent. The rest is as in `rms_norm_grad`.
 
     >>> ops.layer_norm_grad([0.0, 4.0], [1.0, 3.0], [1.0, 1.0], eps=0.0)

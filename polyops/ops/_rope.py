@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from polyops.core import shapes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import DTypeLike
 from polyops.core.errors import ArgumentError
 from polyops.core.problem import Operand, Problem
@@ -66,7 +67,7 @@ ROPE = Op(
 
 @ROPE.public
 def rope(
-    x: Array,
+    x: Input[Like],
     cos: Array,
     sin: Array,
     *,
@@ -74,7 +75,7 @@ def rope(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """x * cos + concatenate(-second half, first half) * sin, on the last axis. `cos` and `sin` broadcast to `x`.
 
     >>> ops.rope([1.0, 2.0], cos=[0.0, 0.0], sin=[1.0, 1.0])
@@ -85,7 +86,7 @@ def rope(
 
 @ROPE_GRAD.public
 def rope_grad(
-    dy: Array,
+    dy: Input[Like],
     cos: Array,
     sin: Array,
     *,
@@ -94,7 +95,7 @@ def rope_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like | Any:
     """dx for `rope`. Given `x` too, it returns (dx, dcos, dsin).
 
     >>> ops.rope_grad([-2.0, 1.0], cos=[0.0, 0.0], sin=[1.0, 1.0])

@@ -10,6 +10,7 @@ from polyops import masks
 from polyops.arrays import library_of
 from polyops.codegen.selection.formula import SHORT_LIST, SMALL_K
 from polyops.core import dtypes, shapes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import INT64, UINT64, DTypeLike
 from polyops.core.errors import ArgumentError, ArgumentTypeError, naming
 from polyops.core.problem import Operand, Problem, Role, ValueCheck
@@ -198,7 +199,7 @@ def _separated(logits: Array, options: Options, seed: Any, offset: Any) -> tuple
 
 @SAMPLE.public
 def sample(
-    logits: Array,
+    logits: Input[Like],
     *,
     temperature: float | Array = 1.0,
     top_k: int | Array = None,
@@ -211,7 +212,7 @@ def sample(
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
-) -> Array:
+) -> Like | Any:
     """Draws one int64 class for each row of logits, along the last axis, from their softmax.
 
     `where` (True keeps), `temperature`, `top_k`, `top_p` and `min_p` apply in that order, and equal logits rank by

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from polyops.codegen.formula import Named, Scope, Vectors
 from polyops.codegen.simd import LOG2E, exp2, fma
 from polyops.core import shapes
+from polyops.core.annotations import Algorithm, Input, Like
 from polyops.core.dtypes import DTypeLike
 from polyops.core.problem import Operand, Problem
 from polyops.core.shapes import Axis
@@ -21,7 +22,7 @@ from polyops.ops._exponential import Exponential, Logarithmic, Masked
 from polyops.ops._samples import Sample, Sampler
 from polyops.ops._traced import as_float, with_dtype
 
-ALGORITHMS = ("accurate", "fast", "log")
+ALGORITHMS = get_args(Algorithm)
 
 
 @dataclass(frozen=True)
@@ -193,10 +194,10 @@ LOG_SOFTMAX = Op("log_softmax", _log_softmax, Gradient(LOG_SOFTMAX_GRAD), sample
 
 @SOFTMAX.public
 def softmax(
-    x: Array,
+    x: Input[Like],
     axis: Axis = -1,
     *,
-    algorithm: str = "accurate",
+    algorithm: Algorithm = "accurate",
     scale: float = 1.0,
     where: Array = None,
     causal: bool = False,
@@ -204,7 +205,7 @@ def softmax(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """exp(z) / sum(exp(z)) over `axis`, for z = scale * (x - max(x)). A tuple of axes is normalised jointly.
 
     `algorithm` is "accurate"; "fast", which subtracts no maximum and can overflow; or "log", which is
@@ -222,11 +223,11 @@ def softmax(
 
 @SOFTMAX_GRAD.public
 def softmax_grad(
-    y: Array,
+    y: Input[Like],
     dy: Array,
     axis: Axis = -1,
     *,
-    algorithm: str = "accurate",
+    algorithm: Algorithm = "accurate",
     scale: float = 1.0,
     where: Array = None,
     causal: bool = False,
@@ -234,7 +235,7 @@ def softmax_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """scale * y * (dy - sum(dy * y)), where `y` is the result of `softmax`. It is 0 wherever that masked.
 
     With `algorithm="log"` it is `log_softmax_grad`.
@@ -247,7 +248,7 @@ def softmax_grad(
 
 @LOG_SOFTMAX.public
 def log_softmax(
-    x: Array,
+    x: Input[Like],
     axis: Axis = -1,
     *,
     scale: float = 1.0,
@@ -257,7 +258,7 @@ def log_softmax(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """z - log(sum(exp(z))) over `axis`, for z = scale * (x - max(x)). The keywords are those of `softmax`.
 
     Results near 0 keep their relative precision. -inf and masked elements give -inf. A row holding NaN or
@@ -271,7 +272,7 @@ def log_softmax(
 
 @LOG_SOFTMAX_GRAD.public
 def log_softmax_grad(
-    y: Array,
+    y: Input[Like],
     dy: Array,
     axis: Axis = -1,
     *,
@@ -282,7 +283,7 @@ def log_softmax_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """scale * (dy - exp(y) * sum(dy)), where `y` is the result of `log_softmax`.
 
     It is 0 wherever that masked, and `dy` there is left out of the sum.

@@ -7,6 +7,7 @@ from typing import Any
 from polyops.codegen.formula import Formula, Named, Scope, Vectors
 from polyops.codegen.simd import Value, fma
 from polyops.core import dtypes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import FLOAT32, FLOAT64, INT64, UINT64, DTypeLike
 from polyops.core.problem import Operand, Problem
 from polyops.core.shapes import Axis
@@ -119,7 +120,7 @@ SUM_SQUARES = Op(
 
 @SUM.public
 def sum(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
@@ -127,7 +128,7 @@ def sum(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """The sum over `axis`, in an order that does not depend on the number of threads. Of nothing it is 0.
 
     Integers and booleans give int64 (uint64 if unsigned), or any integer `dtype`, exact modulo its range.
@@ -140,7 +141,7 @@ def sum(
 
 @SUM_GRAD.public
 def sum_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     axis: Axis = None,
     *,
@@ -149,7 +150,7 @@ def sum_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """`dy` spread over the shape of `x`, whose values are not read.
 
     >>> ops.sum_grad(np.zeros(3), 2.0)
@@ -160,7 +161,7 @@ def sum_grad(
 
 @MEAN.public
 def mean(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     keepdims: bool = False,
@@ -168,7 +169,7 @@ def mean(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """sum(x) / n over `axis`. Of nothing it is NaN.
 
     Integers and booleans are summed exactly, without wrapping, and give float64.
@@ -181,7 +182,7 @@ def mean(
 
 @MEAN_GRAD.public
 def mean_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     axis: Axis = None,
     *,
@@ -190,7 +191,7 @@ def mean_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """dy / n spread over the shape of `x`, whose values are not read.
 
     >>> ops.mean_grad(np.zeros(4), 2.0)
@@ -201,7 +202,7 @@ def mean_grad(
 
 @SUM_SQUARES.public
 def sum_squares(
-    x: Array,
+    x: Input[Like],
     axis: Axis = None,
     *,
     average: bool = False,
@@ -210,7 +211,7 @@ def sum_squares(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """sum(x * x) over `axis`, divided by n if `average`. Of nothing it is 0, or NaN as an average.
 
     Integers follow `sum`, or `mean` as an average. For a float result, 64-bit integers are squared as floats.
@@ -223,7 +224,7 @@ def sum_squares(
 
 @SUM_SQUARES_GRAD.public
 def sum_squares_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     axis: Axis = None,
     *,
@@ -233,7 +234,7 @@ def sum_squares_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """2 * x * dy, divided by n if `average`.
 
     >>> ops.sum_squares_grad([3.0, 4.0], 1.0)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import DTypeLike
 from polyops.core.problem import Operand, Problem
 from polyops.dispatch import checks
@@ -42,14 +43,14 @@ SWIGLU = Op(
 
 @SWIGLU.public
 def swiglu(
-    gate: Array,
+    gate: Input[Like],
     up: Array,
     *,
     device: str | None = None,
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """silu(gate) * up, where silu(g) = g / (1 + exp(-g)). The two have one shape, and may be halves of one array.
 
     A gate of -inf gives NaN, as in PyTorch.
@@ -62,7 +63,7 @@ def swiglu(
 
 @SWIGLU_GRAD.public
 def swiglu_grad(
-    gate: Array,
+    gate: Input[Like],
     up: Array,
     dy: Array,
     *,
@@ -70,7 +71,7 @@ def swiglu_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, Array]:
+) -> tuple[Like, Like]:
     """(dgate, dup) for `swiglu`.
 
     >>> ops.swiglu_grad([0.0], [3.0], [1.0])

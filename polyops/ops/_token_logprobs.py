@@ -7,6 +7,7 @@ import numpy as np
 
 from polyops.codegen.formula import Named, Scope, Vectors
 from polyops.codegen.simd import LOG2E, Value, fma, log1p, maximum
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import FLOAT32, DTypeLike
 from polyops.core.problem import Operand, Problem, Role, ValueCheck
 from polyops.dispatch import checks
@@ -163,7 +164,7 @@ def call_of(
 
 @TOKEN_LOGPROBS.public
 def token_logprobs(
-    logits: Array,
+    logits: Input[Like],
     ids: Array,
     *,
     temperature: float | Array = 1.0,
@@ -174,7 +175,7 @@ def token_logprobs(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like | Any:
     """log_softmax(logits / temperature) at `ids` on the last axis, from one read of the logits.
 
     With `return_entropy` it returns that and each row's entropy, -sum(p * log p), in which a probability of
@@ -194,7 +195,7 @@ def token_logprobs(
 
 @TOKEN_LOGPROBS_GRAD.public
 def token_logprobs_grad(
-    logits: Array,
+    logits: Input[Like],
     ids: Array,
     dlogprob: Array,
     dentropy: Array = None,
@@ -207,7 +208,7 @@ def token_logprobs_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """(dlogprob * (onehot(ids) - p) - dentropy * p * (log p + entropy)) / temperature, times a `softcap`'s slope.
 
     `dlogprob` and `dentropy` are scalars or one value per row, and multiply before rounding. An ignored

@@ -11,6 +11,7 @@ from polyops.codegen.selection.ranked_row import RankedRow
 from polyops.codegen.selection.ranking import Rank
 from polyops.codegen.simd import Value, constant
 from polyops.core import dtypes, shapes
+from polyops.core.annotations import Input, Like
 from polyops.core.dtypes import FLOAT32, INT32, INT64, DTypeLike
 from polyops.core.errors import ArgumentError, ArgumentTypeError, AxisError
 from polyops.core.problem import ArrayInfo, Operand, Problem, Role
@@ -123,7 +124,7 @@ TOP_K = Op("top_k", _top_k, Gradient(TOP_K_GRAD, ("y", "indices")), _sample, Axe
 
 @TOP_K.public
 def top_k(
-    x: Array,
+    x: Input[Like],
     k: int,
     axis: int = -1,
     *,
@@ -131,7 +132,7 @@ def top_k(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> tuple[Array, Array]:
+) -> tuple[Like, Like]:
     """The `k` highest values along `axis`, highest first, and their int64 indices. `k` may be up to 2048.
 
     NaN is highest, and among equal values the lower index comes first. `out` is for the values.
@@ -144,7 +145,7 @@ def top_k(
 
 @TOP_K_GRAD.public
 def top_k_grad(
-    x: Array,
+    x: Input[Like],
     dy: Array,
     k: int,
     axis: int = -1,
@@ -153,7 +154,7 @@ def top_k_grad(
     backend: str | None = None,
     out: Array = None,
     dtype: Any = None,
-) -> Array:
+) -> Like:
     """Each of `dy`, which has the shape of `top_k`'s values, where that value came from; and 0 elsewhere.
 
     >>> ops.top_k_grad([1.0, 5.0, 3.0, 5.0], [10.0, 20.0, 30.0], 3)

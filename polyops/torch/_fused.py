@@ -24,7 +24,7 @@ _tuple_results: dict[str, bool] = {}  # by text
 def _fixed(name: str, value: Any) -> Any:
     if isinstance(value, tuple):
         return tuple([_fixed(name, item) for item in value])
-    if value is None or isinstance(value, bool | str | float):
+    if value is None or isinstance(value, (bool, str, float)):
         return value
     if isinstance(value, int):
         return operator.index(value)  # the compiler may have made it a symbol

@@ -1,6 +1,5 @@
 """Every private function of PyTorch's that polyops calls. Their public twins are missing, or slower than a small op."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,15 +7,10 @@ import torch
 from torch._functorch import pyfunctorch
 from torch.utils import _python_dispatch
 
-from polyops.core.errors import BackendError
+from polyops.core import versions
 from polyops.dispatch.op import Function
 
-_OLDEST = (2, 8)
-
-if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _OLDEST:
-    raise BackendError(
-        "polyops needs PyTorch {}.{} or later, and {} is installed: upgrade PyTorch".format(*_OLDEST, torch.__version__)
-    )
+versions.require("PyTorch", torch.__version__)
 
 _C = torch._C
 _guards, _eval_frame, _Mode = _C._dynamo.guards, _C._dynamo.eval_frame, _C._TorchDispatchModeKey

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from polyops.core.annotations import Reduction
 from polyops.ops._cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_AND_GRAD
 from polyops.ops._kl_divergence import KL_DIVERGENCE, KL_DIVERGENCE_AND_GRAD
 from polyops.ops._token_logprobs import TOKEN_LOGPROBS, call_of
@@ -35,7 +36,7 @@ def linear_cross_entropy(
     max_bytes: int | None = None,
     weight: Tensor | None = None,
     ignore_index: int = -100,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     softcap: float | None = None,
     z_loss: float = 0.0,
@@ -101,7 +102,7 @@ def linear_kl_divergence(
     softcap: float | None = None,
     target_softcap: float | None = None,
     row_mask: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
 ) -> Tensor:
     """`kl_divergence` between two heads, computed as in `linear_cross_entropy`. Their features may differ in number.
 

@@ -1,12 +1,13 @@
 """cross_entropy with PyTorch's signature, token_logprobs and kl_divergence."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Proxy
 
+from polyops.core.annotations import Reduction
 from polyops.dispatch.op import Arrays, Call, Op, Options
 from polyops.ops._cross_entropy import CROSS_ENTROPY, CROSS_ENTROPY_AND_GRAD
 from polyops.ops._kl_divergence import KL_DIVERGENCE, KL_DIVERGENCE_AND_GRAD
@@ -80,7 +81,7 @@ def cross_entropy(
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     *,
     softcap: float | None = None,
@@ -111,7 +112,7 @@ def cross_entropy(
     if not input.dtype.is_floating_point:
         raise not_floats("cross_entropy", "input", input.dtype)
     if size_average is not None or reduce is not None:
-        reduction = _legacy_reduction(size_average, reduce)
+        reduction = cast(Reduction, _legacy_reduction(size_average, reduce))
     axis = 1 if input.ndim > 1 else 0
     if not axis and isinstance(target, Tensor):
         target = _of_one_row(target)
@@ -179,7 +180,7 @@ def kl_divergence(
     softcap: float | None = None,
     target_softcap: float | None = None,
     row_mask: Tensor | None = None,
-    reduction: str = "mean",
+    reduction: Reduction = "mean",
     overwrite_logits: bool = False,
 ) -> Tensor:
     """KL(p, q) for p = softmax(target_logits) and q = softmax(logits), with no tensor of probabilities.

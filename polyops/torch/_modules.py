@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from polyops.core.annotations import Reduction
 from polyops.torch._functions import dropout, log_softmax, logsumexp, softmax
 from polyops.torch._losses import cross_entropy, kl_divergence, token_logprobs
 
@@ -112,7 +113,7 @@ class CrossEntropyLoss(_HoldingGroup, nn.CrossEntropyLoss):
         size_average: bool | None = None,
         ignore_index: int = -100,
         reduce: bool | None = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         label_smoothing: float = 0.0,
         *,
         softcap: float | None = None,
@@ -197,7 +198,7 @@ class KLDivergence(nn.Module):
         temperature: float = 1.0,
         softcap: float | None = None,
         target_softcap: float | None = None,
-        reduction: str = "mean",
+        reduction: Reduction = "mean",
         overwrite_logits: bool = False,
     ) -> None:
         super().__init__()

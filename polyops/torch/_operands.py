@@ -28,9 +28,9 @@ def unlisted(results: Sequence[Tensor]) -> Any:
 
 def plain(option: Any) -> Any:
     """With Python's numbers in place of NumPy's scalars and of tensors that hold one number."""
-    if isinstance(option, tuple | list):
+    if isinstance(option, (tuple, list)):
         return tuple([plain(one) for one in option])
-    return option.item() if isinstance(option, Tensor | np.ndarray | np.generic) and not option.ndim else option
+    return option.item() if isinstance(option, (Tensor, np.ndarray, np.generic)) and not option.ndim else option
 
 
 def as_tensor(array: Any, device: str | None = None) -> Any:

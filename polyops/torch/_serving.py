@@ -55,10 +55,10 @@ def path_of(op: str, input: Any, second: Any = None, third: Any = None) -> str:
 
 def full_path_of(op: str, input: Any, *others: Any) -> str:
     """How a function of `polyops.torch` computes. The others may be None, or arrays of other libraries."""
-    if not isinstance(input, Tensor | Proxy):
+    if not isinstance(input, (Tensor, Proxy)):
         kind = type(input).__name__
         raise TorchTypeError(f"{op}: the input must be a tensor, not a {kind}: polyops.ops takes other arrays")
-    tensors = [array for array in (input, *others) if isinstance(array, Tensor | Proxy)]
+    tensors = [array for array in (input, *others) if isinstance(array, (Tensor, Proxy))]
     if is_dynamo_compiling():
         # An exported program must run where polyops is absent. An operator would drop a tangent in silence.
         if _internals.is_exporting() or _internals.is_transformed(tensors):

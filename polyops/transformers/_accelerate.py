@@ -7,11 +7,15 @@ copy. Pickles name `_unpickled` with its arguments, so those are a stored format
 import functools
 from typing import Any, TypeVar
 
+import transformers
 from torch import nn
 
+from polyops.core import versions
 from polyops.core.errors import ArgumentTypeError
 from polyops.transformers import _activations, _gates, _head, _norms, _rotary, _sampler
 from polyops.transformers._parts import LeftAlone, Methods, Part, Recogniser, parts_of, stock_class
+
+versions.require("transformers", transformers.__version__)
 
 Model = TypeVar("Model", bound=nn.Module)
 

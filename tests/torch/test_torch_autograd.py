@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from torchscript_support import needs_torchscript
 
 import polyops
 from polyops import ops
@@ -321,7 +322,7 @@ class Wrapper(torch.Tensor):
         (lambda call, x: call(x.to("meta")), "'meta'"),
         (lambda call, x: call(torch._subclasses.FakeTensorMode().from_tensor(x)), "FakeTensor"),
         (_fake, "tracing"),
-        (lambda call, x: torch.jit.trace(call, x), "tracing"),
+        pytest.param(lambda call, x: torch.jit.trace(call, x), "tracing", marks=needs_torchscript),
         (lambda call, x: call(torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, dtype=x.dtype)), "Wrapper"),
         (_freed, "no memory"),
         (lambda call, x: call(x.to_sparse()), "sparse"),

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from torchscript_support import needs_torchscript
 
 import polyops
 
@@ -84,6 +85,8 @@ QUICK_PATHS = {
     ),
     "fx": lambda function, x, other: torch.fx.symbolic_trace(Calling(function))(x, other),
 }
+if not hasattr(torch.jit, "trace"):
+    del QUICK_PATHS["jit.trace"]
 SLOW_PATHS = {
     "make_fx": lambda function, x, other: make_fx(Calling(function))(torch.ones_like(x), other)(x, other),
     "export": _exported,
@@ -313,7 +316,9 @@ class Step(nn.Module):
         return self.loss(self.norm(self.model(x)), labels)
 
 
-@pytest.mark.parametrize("convert", [torch.jit.script, torch.fx.symbolic_trace])
+@pytest.mark.parametrize(
+    "convert", [pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript), torch.fx.symbolic_trace]
+)
 @pytest.mark.parametrize("training", [False, True])
 def test_a_converted_model_follows_train_and_eval(convert, training, device):
     step, x, labels = convert(Step(PF).train(training)), torch.randn(3, 4), torch.tensor(LABELS)
@@ -321,6 +326,7 @@ def test_a_converted_model_follows_train_and_eval(convert, training, device):
     torch.testing.assert_close(step.eval()(x, labels), Step(nn).eval()(x, labels))
 
 
+@needs_torchscript
 def test_scripted_functions():
     def function(x, labels):
         y = PF.logsumexp(x, 1, True) + PF.logsumexp(x, (0, 1)) + PF.dropout(x, 0.5, training=False)
@@ -343,6 +349,7 @@ for model in (traced, torch.jit.load("scripted.pt"), torch.jit.load("traced.pt")
 
 
 @pytest.mark.slow
+@needs_torchscript
 def test_saved_models_load_without_polyops(tmp_path):
     model, x = model_of(PF).eval(), torch.randn(3, 4)
     torch.save((x, model_of(nn).eval()(x), torch.fx.symbolic_trace(model)), tmp_path / "values.pt")

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import hashlib
+import sys
 import threading
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 from polyops.backends.cpu.runtime import loader, pool, task_queue
 from polyops.backends.cpu.tuning import SCRATCH_BYTES
 from polyops.codegen import disk_cache
+from polyops.core.errors import BackendError
 from polyops.core.loading import LazyModule, once, protected
 from polyops.jax.runtime import formats
 
@@ -46,6 +48,8 @@ def key_of(description: Any) -> int:
 
 class Process:
     def __init__(self) -> None:
+        if sys.platform == "win32":
+            raise BackendError("inside a JAX program polyops needs POSIX threads: on Windows, call it outside jit")
         self.state, self._threads, self._keys = _lasting_words(formats.STATE_LENGTH), 1, set[int]()
         self.state[formats.TASK_QUEUE] = pool.lasting_memory(8 * task_queue.LENGTH)
         for field, message in _MESSAGES.items():
