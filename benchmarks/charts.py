@@ -27,14 +27,15 @@ JOBS = {"full": "A training step", "ragged": "A step on small, ragged batches", 
 def whole_steps(results):
     figure, panels = pyplot.subplots(1, len(JOBS), figsize=(10, 3.4), layout="constrained", sharey=True)
     for axes, (job, title) in zip(panels, JOBS.items(), strict=True):
-        for place, jobs in enumerate(results.values()):
+        timed = {name: jobs for name, jobs in results.items() if job in jobs}
+        for place, jobs in enumerate(timed.values()):
             speeds = {name: jobs[job]["stock"]["ms"] / one["ms"] for name, one in jobs[job].items() if name != "stock"}
             for number, (name, speed) in enumerate(speeds.items()):
                 middle = place + 0.28 * (number - (len(speeds) - 1) / 2)
                 bar = axes.bar(middle, speed, 0.26, color=COLOURS[name], label=name if place == 0 else None)
                 axes.bar_label(bar, fmt="%.1f", fontsize=8)
         axes.axhline(1, color="grey", linestyle="--", label="stock")
-        axes.set_xticks(range(len(results)), results, fontsize=9)
+        axes.set_xticks(range(len(timed)), timed, fontsize=9)
         axes.set_title(title)
     panels[0].set_ylabel("speed, as a multiple of stock")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
