@@ -27,7 +27,7 @@ def _outcomes(module: nn.Module) -> Iterator[tuple[str, str]]:
     for found in findings(module, _head.Loss(False) not in parts_of(module)):
         if isinstance(found, LeftAlone):
             yield _LEFT_ALONE, str(found)
-        elif found not in parts_of(module):
+        elif str(found) not in map(str, parts_of(module)):  # a wrapper may have added to its settings since
             yield _LEFT_ALONE, f"accelerate has not been called for its {found}"
         elif found == _head.Loss(False):
             yield _REPLACED, str(found)

@@ -18,7 +18,8 @@ jnp = jax.numpy
 
 
 def test_several_threads_call_at_once(device):  # noqa: F811
-    softmax, inputs = jax.jit(ops.softmax), [jnp.asarray(normal(64, 4096, seed=seed)) for seed in range(4)]
+    # The default device holds only in this thread, so the inputs are committed to it.
+    softmax, inputs = jax.jit(ops.softmax), [jax.device_put(normal(64, 4096, seed=seed), device) for seed in range(4)]
 
     def repeat(x):
         return [np.asarray(softmax(x)) for _ in range(20)]

@@ -204,7 +204,12 @@ def test_errors_are_of_pytorchs_types(device):
     for error in rms_norm.error_inputs(device):
         with pytest.raises(error.error_type):
             PF.rms_norm(error.sample_input.input, *error.sample_input.args, **error.sample_input.kwargs)
+
+
+def test_cross_entropys_errors_are_of_pytorchs_types(device):
     loss = databases()[1][torch.nn.CrossEntropyLoss]
+    if loss.module_error_inputs_func is None:
+        pytest.skip("this PyTorch has no samples of its errors")
     for error in loss.module_error_inputs_func(loss, device, torch.float64, requires_grad=False, training=True):
         sample = error.module_error_input
         with pytest.raises(error.error_type):

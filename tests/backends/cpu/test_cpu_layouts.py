@@ -209,8 +209,8 @@ def slow(*values):
 @pytest.mark.parametrize(
     ("shapes", "axis", "place", "expected"),
     [
-        ([(37, 5), (37, 63)], 1, guarded, {"row_per_lane"}),
-        ([(37, 64), (5, 511)], 1, guarded, {"multirow"}),
+        ([(37, 5), (37, 47)], 1, guarded, {"row_per_lane"}),
+        ([(37, 48), (5, 511)], 1, guarded, {"multirow"}),
         ([(5, 513), (2, 9001), (1, tuning.LONGEST_RESIDENT_ROW)], 1, guarded, {"inner"}),
         ([(5, 1100), (70, 37)], 0, guarded, {"outer"}),
         slow([(1, tuning.LONGEST_RESIDENT_ROW + 1)], 1, guarded, {"inner"}),
