@@ -20,7 +20,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def is_number(value: Any) -> bool:
     """Whether it is a real number of any type. Plans are found by ==, so 1, 1.0 and 1+0j must fare alike."""
-    if isinstance(value, int | float):
+    if isinstance(value, (int, float)):  # PyTorch 2.8 cannot compile a union here
         return True
     is_numeric_scalar = isinstance(value, np.generic) and not isinstance(value, np.flexible | np.datetime64)
     return (isinstance(value, numbers.Number) or is_numeric_scalar) and value.imag == 0

@@ -18,7 +18,7 @@ from polyops.torch import _composites
 from polyops.torch._arrays import LIBRARY
 from polyops.torch._autograd import record, records_gradient
 from polyops.torch._errors import TorchArgumentError, TorchTypeError, not_floats
-from polyops.torch._internals import is_tracing
+from polyops.torch._internals import is_checkpointing_selectively, is_tracing
 from polyops.torch._operands import plain
 from polyops.torch._paths import run, scripted_as
 from polyops.torch._refusals import out_error
@@ -153,7 +153,9 @@ def _dropped_by_kernel(x: Tensor, p: float, inplace: bool) -> Tensor:
 def _dropped_by_operator(x: Tensor, p: float) -> Tensor:
     """With its seed as an operand it is a pure function, which a compiler may move or repeat."""
     arrays = x, seed_tensor(x)
-    if is_dynamo_compiling():
+    if (
+        is_dynamo_compiling() or is_checkpointing_selectively()
+    ):  # both its passes use the operator, and it refuses hooks
         return run(OPERATORS, DROPOUT, arrays, (p, None))
     # A checkpoint must not see the seed being saved, since its other pass may call the kernel, which saves no tensor.
     with torch.autograd.graph.saved_tensors_hooks(lambda seed: seed, lambda seed: seed):

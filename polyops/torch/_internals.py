@@ -17,6 +17,7 @@ _guards, _eval_frame, _Mode = _C._dynamo.guards, _C._dynamo.eval_frame, _C._Torc
 _forward_ad = torch.autograd.forward_ad
 mode_count, _is_jit_tracing = _C._len_torch_dispatch_stack, _C._is_tracing
 _TRACING_MODES = (_Mode.FAKE, _Mode.PROXY, _Mode.FUNCTIONAL)
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 # What torch.compile's own code calls. A build without CUDA lacks some.
@@ -57,8 +58,13 @@ def is_tracing() -> bool:
 
 
 def is_exporting() -> bool:
-    """Under torch.compile, the public function of some versions is always true."""
-    return torch.compiler._is_exporting_flag
+    """Under torch.compile, the public function is always true in some of the versions that have this flag."""
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
+
+
+def is_checkpointing_selectively() -> bool:
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
 
 
 def is_transformed(tensors: Sequence[Any]) -> bool:

@@ -70,7 +70,7 @@ class _Settings(NamedTuple):
 def _logit_dtype(heads: Sequence[Head]) -> torch.dtype:
     """That of `F.linear`, after checking dtypes and devices as it would."""
     first, dtypes = heads[0].input, set()
-    named = dict(zip(_HEAD_NAMES, itertools.chain(*heads), strict=False))
+    named = dict(zip(_HEAD_NAMES[: 3 * len(heads)], itertools.chain(*heads), strict=True))
     is_autocast = first.device.type != "meta" and torch.is_autocast_enabled(first.device.type)
     for name, tensor in named.items():
         if tensor is None and name.endswith("bias"):
