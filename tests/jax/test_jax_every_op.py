@@ -1,5 +1,7 @@
 """Each op of the registry under jit, vmap and grad."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from jax_support import assert_near, device, jax  # noqa: F401
@@ -20,6 +22,15 @@ class Called:
         self.case = make_case(op, shape, axis, np.dtype(dtype), np.random.default_rng(seed), options)
         self.arrays = []
         self.case.arguments(self.arrays.append)
+
+    def case_of(self, arrays):
+        """The sample, with these in place of its arrays."""
+        remaining, case = iter(arrays), self.case
+        positional = [next(remaining) for _ in case.arrays]
+        keywords = {
+            name: next(remaining) if isinstance(one, np.ndarray) else one for name, one in case.keywords.items()
+        }
+        return replace(case, arrays=positional, keywords=keywords)
 
     def __call__(self, *arrays):
         remaining = iter(arrays)
@@ -57,7 +68,8 @@ def test_vmap_over_any_arrays_is_a_loop(op, request):
             stacked = [np.stack([one[i] for one in each], -1) if i in mapped else call.arrays[i] for i in range(count)]
             with jax.enable_x64(True):
                 found = jax.jit(jax.vmap(call, [-1 if i in mapped else None for i in range(count)]))(*stacked)
-            assert_near(found, [np.stack(column) for column in zip(*(call(*arrays) for arrays in each), strict=True)])
+            for number, arrays in enumerate(each):
+                check_results(call.case_of(arrays), tuple(np.asarray(result)[number] for result in found))
 
 
 DIFFERENTIABLE = [one for one in every_op(("softmax", "sum")) if registry.OPS[one.values[0]].gradient]
