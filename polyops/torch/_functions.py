@@ -153,9 +153,8 @@ def _dropped_by_kernel(x: Tensor, p: float, inplace: bool) -> Tensor:
 def _dropped_by_operator(x: Tensor, p: float) -> Tensor:
     """With its seed as an operand it is a pure function, which a compiler may move or repeat."""
     arrays = x, seed_tensor(x)
-    if (
-        is_dynamo_compiling() or is_checkpointing_selectively()
-    ):  # both its passes use the operator, and it refuses hooks
+    # Both passes of a selective checkpoint use the operator, and it refuses the hooks below.
+    if is_dynamo_compiling() or is_checkpointing_selectively():
         return run(OPERATORS, DROPOUT, arrays, (p, None))
     # A checkpoint must not see the seed being saved, since its other pass may call the kernel, which saves no tensor.
     with torch.autograd.graph.saved_tensors_hooks(lambda seed: seed, lambda seed: seed):

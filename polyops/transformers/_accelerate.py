@@ -30,7 +30,10 @@ def findings(module: nn.Module, fused_head: bool) -> list[Part | LeftAlone]:
     found: list[Part | LeftAlone] = []
     for group in groups:
         try:
-            found += [part for part in [next(filter(None, (recognise(module) for recognise in group)), None)] if part]
+            for recognise in group:
+                if part := recognise(module):
+                    found.append(part)
+                    break
         except LeftAlone as reason:
             found.append(reason)
     return found
